@@ -1,0 +1,1 @@
+"""Loss weights from gradient norms."""

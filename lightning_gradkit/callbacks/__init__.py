@@ -1,0 +1,1 @@
+"""The callbacks, one job a file."""

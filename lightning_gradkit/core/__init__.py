@@ -1,0 +1,1 @@
+"""Maths on tensors. Imports torch alone."""

@@ -1,0 +1,30 @@
+"""What differs between the host and an accelerator."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether a value can be read without waiting for an accelerator."""
+    return device.type == "cpu"
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for sums and statistics. Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def read_scalars(values: Sequence[Tensor | float]) -> list[float]:
+    """Return the values as Python numbers, in one transfer per device."""
+    result = [0.0 if isinstance(value, Tensor) else value for value in values]
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for position, value in enumerate(values):
+        if isinstance(value, Tensor):
+            by_device[value.device][position] = value.detach().reshape(()).to(wide_dtype(value.device))
+    for tensors in by_device.values():
+        for position, read in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
+            result[position] = read
+    return result

@@ -1,0 +1,62 @@
+"""Running sums that stay on the device between two rows of metrics."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .devices import wide_dtype
+
+_FOLD_EVERY = 64
+
+
+class Window:
+    """Mean, maximum and count, entry by entry, of tensors of one shape. Non-finite entries are left out.
+
+    ``add`` launches no kernel: values wait in a short list and are folded together. The caller must not
+    change a tensor after adding it.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[Tensor] = []
+        self._totals: Tensor | None = None  # rows: sum, count, maximum
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting) or self._totals is not None
+
+    def add(self, value: Tensor) -> None:
+        if self._waiting and self._waiting[0].device != value.device:
+            self._fold()
+        self._waiting.append(value)
+        if len(self._waiting) >= _FOLD_EVERY:
+            self._fold()
+
+    def pop(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return (mean, maximum, count) and start again. Entries that saw no finite value are NaN."""
+        self._fold()
+        assert self._totals is not None, "an empty window has no values"
+        total, count, maximum = self._totals
+        self._totals = None
+        return total / count, maximum.where(count > 0, math.nan), count
+
+    def state_dict(self) -> dict[str, Any]:
+        self._fold()
+        return {"totals": self._totals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._waiting, self._totals = [], state["totals"]
+
+    def _fold(self) -> None:
+        if not self._waiting:
+            return
+        values = torch.stack(self._waiting).detach().to(wide_dtype(self._waiting[0].device))
+        self._waiting = []
+        finite = values.isfinite()
+        sums, count, maximum = values.where(finite, 0), finite.sum(0), values.where(finite, -math.inf).amax(0)
+        if self._totals is not None:
+            earlier = self._totals.to(values)
+            sums = torch.cat([earlier[:1], sums])
+            count, maximum = count + earlier[1], maximum.maximum(earlier[2])
+        # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding.
+        self._totals = torch.stack([sums.cumsum(0)[-1], count.to(values.dtype), maximum])

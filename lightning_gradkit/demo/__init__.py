@@ -1,0 +1,1 @@
+"""A small language model that shows the kit at work."""

@@ -1,0 +1,21 @@
+"""The whole kit for projects on ``import pytorch_lightning``.
+
+This module is a second package over the same source folder. Every import inside the kit is relative, so each
+file loads again under this name, where ``runtime.framework`` picks the other base classes.
+"""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import lightning_gradkit as _kit
+
+if _TYPE_CHECKING:
+    from lightning_gradkit import *  # noqa: F403
+
+__path__ = list(_kit.__path__)
+__all__ = list(_kit.__all__)
+__version__ = _kit.__version__
+__dir__ = _kit.__dir__
+
+
+def __getattr__(name: str) -> object:
+    return _kit._load(__name__, name)

@@ -1,0 +1,1 @@
+"""Reading, diagnosing and drawing a run record."""

@@ -1,0 +1,1 @@
+"""What the components share inside a Trainer: the pipeline, metrics and incidents."""

@@ -1,0 +1,209 @@
+"""The base of the kit's callbacks, and the one way out for their numbers and incidents."""
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..core import arguments
+from ..core.devices import read_scalars
+from . import compat
+from .framework import check_import_name, pl
+from .incidents import Console, Incident
+from .outages import tolerate_outage
+
+Metrics = Mapping[str, Tensor | float]
+_Kind = TypeVar("_Kind")
+
+
+def callbacks_of(trainer: pl.Trainer, kind: type[_Kind]) -> list[_Kind]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def check_state_version(owner: str, state: Mapping[str, Any], known: int) -> None:
+    if state["version"] > known:
+        raise ValueError(
+            f"The checkpoint holds version {state['version']} of {owner}'s state, and this release reads up "
+            f"to version {known}. Upgrade lightning-gradkit."
+        )
+
+
+class KitCallback(pl.Callback):
+    """Gives a callback versioned state, clean-up on every way out, and the shared metrics path.
+
+    The first kit callback of a Trainer drives all of them at the end of a batch, so that their numbers leave
+    as one row whatever their order. Subclasses fill in the methods from ``reset`` to ``load_state``, and leave
+    ``setup``, ``on_train_batch_end``, ``on_train_end``, ``on_exception`` and ``teardown`` to this class.
+    """
+
+    state_version: ClassVar[int] = 1
+
+    def __init__(self, log_every_n_steps: int | None = None) -> None:
+        self.log_every_n_steps = (
+            None if log_every_n_steps is None else arguments.integer("log_every_n_steps", log_every_n_steps)
+        )
+        self._console = Console()
+        self._has_run = False
+        self._prepared = False
+        self._unreported_step: int | None = None
+
+    def reset(self) -> None:
+        """Forget the run. Called when a used callback meets a Trainer at step 0, as in a notebook."""
+
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Check the set-up of a ``fit``. The model is not wrapped yet, and no checkpoint is loaded."""
+
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Take in a training batch, before any row is written for it."""
+
+    def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        """Return and empty the window. Runs on all ranks. NaN means "not measured" and is left out.
+
+        ``across_ranks`` is False after an exception, when a collective could hang.
+        """
+        return {}
+
+    def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
+        """Receive each row, on rank 0."""
+
+    def write_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+        """Receive each incident, on the rank that reports it and possibly from another thread."""
+
+    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        """Undo what was changed in the process. Runs once per ``prepare``, after the last row."""
+
+    def save_state(self) -> dict[str, Any]:
+        """Return tensors and primitives."""
+        return {}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Take what ``save_state`` returned, now or in an earlier release."""
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that tell two instances apart in a checkpoint."""
+        return {}
+
+    def log_interval(self, trainer: pl.Trainer) -> int:
+        return self.log_every_n_steps or trainer.log_every_n_steps  # type: ignore[attr-defined]
+
+    def is_log_step(self, trainer: pl.Trainer) -> bool:
+        """Whether this callback's row is due at the end of the current batch."""
+        interval = self.log_interval(trainer)
+        due = interval > 0 and (compat.logger_step(trainer) + 1) % interval == 0
+        return due and not compat.is_accumulating(trainer)
+
+    def report(
+        self, trainer: pl.Trainer, kind: str, message: str, *, local: bool = False, **details: Any
+    ) -> None:
+        """Raise an incident. Rank 0 speaks for all, unless it is ``local``: known to this rank alone."""
+        if not (local or trainer.is_global_zero):
+            return
+        incident = Incident(
+            kind,
+            message,
+            step=compat.logger_step(trainer),
+            epoch=trainer.current_epoch,
+            batch_idx=trainer.fit_loop.batch_idx,
+            rank=trainer.global_rank,
+            details=details,
+        )
+        self._console.show(incident)
+        for callback in callbacks_of(trainer, KitCallback):
+            callback.write_incident(trainer, incident)
+
+    @property
+    def state_key(self) -> str:
+        identity = self.identity()
+        return self._generate_state_key(**identity) if identity else type(self).__qualname__
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.save_state()
+        return {"version": self.state_version, **state} if state else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict:
+            check_state_version(type(self).__name__, state_dict, self.state_version)
+            self.load_state(state_dict)
+            self._has_run = False
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        check_import_name(trainer)
+        if stage != "fit":
+            return
+        if self._has_run and trainer.global_step == 0:
+            self._console = Console()
+            self.reset()
+        self._has_run = self._prepared = True
+        self.prepare(trainer, pl_module)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._leads(trainer):
+            return
+        members = callbacks_of(trainer, KitCallback)
+        step = compat.logger_step(trainer)
+        for member in members:
+            member._unreported_step = step
+            member.after_batch(trainer, outputs, batch, batch_idx)
+        _flush(trainer, [member for member in members if member.is_log_step(trainer)], across_ranks=True)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._leads(trainer):
+            _flush(trainer, callbacks_of(trainer, KitCallback), across_ranks=True)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._finish(trainer, exception)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._finish(trainer, None)
+
+    def _leads(self, trainer: pl.Trainer) -> bool:
+        return next((c for c in trainer.callbacks if isinstance(c, KitCallback)), self) is self  # type: ignore[attr-defined]
+
+    def _finish(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        if not self._prepared:
+            return
+        members = [member for member in callbacks_of(trainer, KitCallback) if member._prepared]
+        with ExitStack() as releases:  # one failure must not keep the others from cleaning up
+            for member in members:
+                member._prepared = False
+                releases.callback(member.release, trainer, exception)
+            _flush(trainer, members, across_ranks=trainer.world_size == 1)
+
+
+def publish(trainer: pl.Trainer, metrics: Metrics, step: int) -> None:
+    """Send one row to ``callback_metrics``, every logger and every kit callback."""
+    values = read_scalars(list(metrics.values()))
+    row = {key: value for key, value in zip(metrics, values, strict=True) if not math.isnan(value)}
+    if not row:
+        return
+    for key, value in row.items():
+        if "layer/" not in key:
+            trainer.callback_metrics[key] = torch.tensor(value, dtype=torch.float32, device="cpu")
+    if not trainer.is_global_zero:
+        return
+    row["epoch"] = trainer.current_epoch
+    for callback in callbacks_of(trainer, KitCallback):
+        callback.write_row(trainer, step, row)
+    for logger in trainer.loggers:
+        with tolerate_outage(type(logger).__name__):
+            logger.log_metrics(dict(row), step=step)
+            logger.save()
+
+
+def _flush(trainer: pl.Trainer, members: list[KitCallback], across_ranks: bool) -> None:
+    metrics: dict[str, Tensor | float] = {}
+    step = 0
+    for member in members:
+        if member._unreported_step is not None:
+            step = max(step, member._unreported_step)
+            member._unreported_step = None
+            metrics.update(member.collect(trainer, across_ranks))
+    if metrics:
+        publish(trainer, metrics, step)

@@ -1,0 +1,25 @@
+"""The one place that chooses between ``lightning.pytorch`` and ``pytorch_lightning``."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+_KIT_FOR = {"lightning": "lightning_gradkit", "pytorch_lightning": "lightning_gradkit.pytorch_lightning"}
+_PACKAGE = "pytorch_lightning" if ".pytorch_lightning." in __name__ else "lightning"
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = import_module("lightning.pytorch" if _PACKAGE == "lightning" else _PACKAGE)
+
+__all__ = ["check_import_name", "pl"]
+
+
+def check_import_name(trainer_or_module: object) -> None:
+    """Refuse a Trainer or LightningModule that comes from Lightning's other package."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(trainer_or_module).__mro__} & set(_KIT_FOR)
+    if packages and _PACKAGE not in packages:
+        other = packages.pop()
+        raise TypeError(
+            f"This {type(trainer_or_module).__name__} comes from `{other}`, but the kit was imported for "
+            f"`{_PACKAGE}`. Use `import {_KIT_FOR[other]} as gk`."
+        )

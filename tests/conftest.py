@@ -1,0 +1,38 @@
+import os
+from contextlib import closing
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.ranks import Ranks
+
+os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", MPLBACKEND="Agg", OMP_NUM_THREADS="1")
+torch.set_num_threads(1)
+
+settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    with closing(Ranks(2)) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
+def four_ranks():
+    with closing(Ranks(4)) as ranks:
+        yield ranks

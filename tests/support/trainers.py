@@ -1,0 +1,55 @@
+"""A quiet Trainer, and collectors for what the kit sends out."""
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_gradkit.runtime.callback import KitCallback
+
+
+class Rows(pl.loggers.Logger):
+    """A logger that keeps its rows."""
+
+    name, version = "rows", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({**metrics, "step": step})
+
+    def log_hyperparams(self, params, *args, **kwargs):
+        pass
+
+    def column(self, key):
+        return [row[key] for row in self.rows if key in row]
+
+
+class Incidents(KitCallback):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def write_incident(self, trainer, incident):
+        self.seen.append(incident)
+
+
+def make_trainer(*callbacks, **options):
+    """One epoch on the CPU, with every step logged to ``trainer.logger``, a ``Rows``."""
+    defaults = {
+        "accelerator": "cpu",
+        "logger": Rows(),
+        "log_every_n_steps": 1,
+        "max_epochs": -1 if "max_steps" in options else 1,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+def fp16_plugin(**scaler_options):
+    """Real fp16. On a CPU the flag ``precision="16-mixed"`` becomes bf16."""
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **scaler_options))
