@@ -1,0 +1,76 @@
+"""The stored form of a run record, shared by its writer and its reader. It needs neither torch nor Lightning.
+
+A record is a folder named after the run. Each ``fit`` is an *attempt* with files of its own, so nothing that
+an earlier one wrote is ever opened for writing. docs/records.md describes the lines.
+"""
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+import fsspec
+
+FORMAT = "lightning_gradkit.run"
+VERSION = 1
+SUBFOLDER = "gradkit"
+PART_NAME = re.compile(r"(?P<attempt>\d{8}-\d{6}-\w+)\.rank(?P<rank>\d+)\.(?P<part>\d+)\.jsonl")
+_FLOAT_TAG = "$float"
+
+
+def new_name() -> str:
+    """A name that sorts by time. It draws on none of the run's random streams."""
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S-%f}{secrets.token_hex(2)}"
+
+
+def part_name(attempt: str, rank: int, part: int) -> str:
+    return f"{attempt}.rank{rank}.{part:05d}.jsonl"
+
+
+def encode(line: Mapping[str, Any]) -> bytes:
+    """One line of strict JSON, which has no words for NaN and infinity."""
+    return json.dumps(_plain(line), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+def decode(line: str) -> Any:
+    return json.loads(line, object_hook=_untag if _FLOAT_TAG in line else None)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {_FLOAT_TAG: str(float(value))}
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def _untag(value: dict[str, Any]) -> Any:
+    return float(value[_FLOAT_TAG]) if value.keys() == {_FLOAT_TAG} else value
+
+
+def without_secrets(location: str) -> str:
+    """A URL without its password and query, for messages, checkpoints and headers."""
+    if "://" not in location:
+        return location
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", location).partition("?")[0]
+
+
+def check_protocol(location: str) -> None:
+    """Fail, without touching the network, if fsspec cannot serve this URL."""
+    for protocol in re.findall(r"(?:^|::)([\w+.-]+)://", location):
+        try:
+            fsspec.get_filesystem_class(protocol)
+        except ImportError as error:
+            way_out = 'Run: pip install "lightning-gradkit[s3]"' if protocol in ("s3", "s3a") else error
+            raise ImportError(f"{protocol}:// needs a package that is not installed. {way_out}") from error
+        except ValueError as error:
+            raise ValueError(
+                f"fsspec knows no {protocol}:// protocol. Give a local path, or a URL such as s3://bucket/runs."
+            ) from error
