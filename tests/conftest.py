@@ -36,3 +36,10 @@ def two_ranks():
 def four_ranks():
     with closing(Ranks(4)) as ranks:
         yield ranks
+
+
+@pytest.fixture(params=["host", "accelerator"])
+def either_path(request, monkeypatch):
+    """Also runs the code meant for GPUs, on CPU tensors."""
+    if request.param == "accelerator":
+        monkeypatch.setattr("lightning_gradkit.core.devices.is_host", lambda device: False)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -28,3 +29,15 @@ def read_scalars(values: Sequence[Tensor | float]) -> list[float]:
         for position, read in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
             result[position] = read
     return result
+
+
+def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put numbers on a device. ``torch.tensor(..., device=)`` would wait for its queued work."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Manual optimization steps inside autocast, which would lower the precision of statistics."""
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()

@@ -82,6 +82,13 @@ class KitCallback(pl.Callback):
     def load_state(self, state: dict[str, Any]) -> None:
         """Take what ``save_state`` returned, now or in an earlier release."""
 
+    def save_statistics(self) -> Any:
+        """Return what was learnt from the weights, and so goes back with them in a rollback."""
+        return None
+
+    def load_statistics(self, statistics: Any) -> None:
+        """Take a copy of what ``save_statistics`` returned."""
+
     def identity(self) -> dict[str, Any]:
         """The settings that tell two instances apart in a checkpoint."""
         return {}
@@ -95,10 +102,24 @@ class KitCallback(pl.Callback):
         due = interval > 0 and (compat.logger_step(trainer) + 1) % interval == 0
         return due and not compat.is_accumulating(trainer)
 
+    def mark_unreported(self, trainer: pl.Trainer) -> None:
+        """Have ``collect`` called for the current step, at the latest when training ends."""
+        self._unreported_step = compat.logger_step(trainer)
+
     def report(
-        self, trainer: pl.Trainer, kind: str, message: str, *, local: bool = False, **details: Any
+        self,
+        trainer: pl.Trainer,
+        kind: str,
+        message: str,
+        *,
+        local: bool = False,
+        rank: int | None = None,
+        **details: Any,
     ) -> None:
-        """Raise an incident. Rank 0 speaks for all, unless it is ``local``: known to this rank alone."""
+        """Raise an incident, about ``rank`` if given.
+
+        Rank 0 speaks for all, unless the incident is ``local``: known to this rank alone.
+        """
         if not (local or trainer.is_global_zero):
             return
         incident = Incident(
@@ -107,7 +128,7 @@ class KitCallback(pl.Callback):
             step=compat.logger_step(trainer),
             epoch=trainer.current_epoch,
             batch_idx=trainer.fit_loop.batch_idx,
-            rank=trainer.global_rank,
+            rank=trainer.global_rank if rank is None else rank,
             details=details,
         )
         self._console.show(incident)
@@ -145,9 +166,8 @@ class KitCallback(pl.Callback):
         if not self._leads(trainer):
             return
         members = callbacks_of(trainer, KitCallback)
-        step = compat.logger_step(trainer)
         for member in members:
-            member._unreported_step = step
+            member.mark_unreported(trainer)
             member.after_batch(trainer, outputs, batch, batch_idx)
         _flush(trainer, [member for member in members if member.is_log_step(trainer)], across_ranks=True)
 
@@ -155,9 +175,7 @@ class KitCallback(pl.Callback):
         if self._leads(trainer):
             _flush(trainer, callbacks_of(trainer, KitCallback), across_ranks=True)
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         self._finish(trainer, exception)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

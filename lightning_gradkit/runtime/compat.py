@@ -1,10 +1,14 @@
 """Every access to a private part of Lightning or torch that the shared runtime makes, each with its reason."""
 
-from torch import Tensor
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from ..core.compat import local_shard
 from .framework import pl
 
 
@@ -40,3 +44,19 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer) -> list[Tensor]:
     """The flags, one per device, by which the scaler will skip this step and lower its scale."""
     return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers, live. Walking ``named_buffers()`` on every step costs more than copying them."""
+    return module._buffers
+
+
+def plain_scalar(loss: Tensor) -> Tensor:
+    """A loss as a detached scalar. Loss parallelism makes it a DTensor, and ``backward(gradient)`` a vector."""
+    loss = local_shard(loss.detach())
+    return loss.mean() if loss.ndim else loss
+
+
+def step_arguments(trainer: pl.Trainer, batch: Any, batch_idx: int) -> list[Any]:
+    """What ``training_step`` is called with. Only the loop knows whether it takes the index."""
+    return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx).values())

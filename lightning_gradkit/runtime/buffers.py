@@ -1,0 +1,53 @@
+"""Undoing what a skipped batch did to a model's buffers."""
+
+import torch
+from torch import Tensor, nn
+
+from ..core.compat import local_shard
+from . import compat
+
+
+class BufferKeeper:
+    """Keeps a copy of the buffers from before a step's first batch. Boolean masks are taken as constant."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._tables = [compat.buffer_table(submodule) for submodule in module.modules()]
+        self._copies: dict[tuple[int, str], Tensor] = {}
+
+    def _live(self) -> dict[tuple[int, str], Tensor]:
+        return {
+            (position, name): local_shard(buffer)
+            for position, table in enumerate(self._tables)
+            if table
+            for name, buffer in table.items()
+            if buffer is not None
+            and buffer.dtype != torch.bool
+            and buffer.layout is torch.strided
+            and not nn.parameter.is_lazy(buffer)
+        }
+
+    def _pairs(self, live: dict[tuple[int, str], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Buffers and their copies, without those that were resized or cast since."""
+        keys = [
+            key
+            for key, buffer in live.items()
+            if (copy := self._copies.get(key)) is not None
+            and (copy.shape, copy.dtype, copy.device) == (buffer.shape, buffer.dtype, buffer.device)
+        ]
+        return [live[key] for key in keys], [self._copies[key] for key in keys]
+
+    def save(self) -> None:
+        live = self._live()
+        buffers, copies = self._pairs(live)
+        if len(buffers) < len(live):
+            self._copies = {key: buffer.detach().clone() for key, buffer in live.items()}
+        elif buffers:
+            with torch.no_grad():
+                torch._foreach_copy_(copies, buffers)
+
+    @torch.no_grad()
+    def restore(self, only_nonfinite: bool = False) -> None:
+        for buffer, copy in zip(*self._pairs(self._live()), strict=True):
+            # Caches built during validation are inference tensors, and an expanded view cannot be written.
+            if not buffer.is_inference() and 0 not in buffer.stride():
+                buffer.copy_(buffer.where(buffer.isfinite(), copy) if only_nonfinite else copy)

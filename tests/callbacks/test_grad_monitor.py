@@ -1,0 +1,65 @@
+import math
+
+import pytest
+from torch import nn
+
+import lightning_gradkit as gk
+from lightning_gradkit.core.names import readable_layers
+from tests.support.models import Regression, as_loader, make_batches, make_net, reference_run, true_norm
+from tests.support.trainers import make_trainer
+
+
+def monitored(monitor, *others, batches=None, model=None, **options):
+    trainer = make_trainer(monitor, *others, **options)
+    trainer.fit(model or Regression(), as_loader(batches or make_batches(4)))
+    return trainer.logger
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_layers_are_window_means_of_finite_steps(p, either_path):
+    batches, seen = make_batches(4, {1: math.nan}), []
+    reference_run(batches, lambda parameters: seen.append(true_norm([x.grad for x in parameters[2:4]], p)))
+    rows = monitored(gk.GradMonitor(norm_type=p), gk.NonFiniteGuard(), batches=batches, log_every_n_steps=4)
+    assert rows.column("grad/layer/net.2") == pytest.approx([sum(seen) / 3], rel=1e-5)
+
+
+def test_weight_norms_and_update_ratio_belong_to_the_logged_step(either_path):
+    batches = make_batches(4, {3: math.nan})
+    before, after = (list(reference_run(batches[:n], lambda _: None)[0][4].parameters()) for n in (1, 2))
+    update = true_norm([(new - old).detach() for new, old in zip(after, before, strict=True)])
+    monitor = gk.GradMonitor(weight_norms=True, update_ratio=True, log_every_n_steps=2)
+    rows = monitored(monitor, gk.NonFiniteGuard(), batches=batches)
+    assert rows.column("weight/layer/net.4")[0] == pytest.approx(true_norm(before), rel=1e-5)
+    assert rows.column("update_ratio/layer/net.4") == pytest.approx([update / true_norm(before)], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "layers"),
+    [
+        ({}, {"net.0", "net.2", "net.4"}),
+        ({"depth": 1}, {"net"}),
+        ({"groups": {"biases": "*.bias", "head": "net.4"}}, {"biases", "head", "net.0", "net.2"}),
+    ],
+)
+def test_groups_cover_every_parameter_once(options, layers):
+    row = monitored(gk.GradMonitor(**options)).rows[0]
+    values = {key.removeprefix("grad/layer/"): value for key, value in row.items() if "/layer/" in key}
+    assert set(values) == layers
+    assert math.hypot(*values.values()) == pytest.approx(row["grad/norm"])
+
+
+def test_a_pattern_that_matches_nothing_is_refused():
+    with pytest.raises(ValueError, match=r"'decoder'.*net\.0\.weight"):
+        monitored(gk.GradMonitor(groups=["decoder"]))
+
+
+def test_a_layer_name_that_looks_like_a_pattern_stays_text():
+    net = nn.Sequential()
+    net.add_module("a[0]", make_net())
+    assert monitored(gk.GradMonitor(groups=["net.a[0]"]), model=Regression(net)).column("grad/layer/net.a[0]")
+
+
+@pytest.mark.parametrize(("blocks", "count"), [(12, 13), (80, 27), (1000, 32)])
+def test_a_large_model_gives_a_readable_number_of_layers(blocks, count):
+    names = [f"model.h.{i}.{part}.weight" for i in range(blocks) for part in ("ln", "attn.q", "attn.k", "mlp")]
+    assert len(set(readable_layers(["model.embed.weight", *names], 32))) == count

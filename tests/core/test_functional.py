@@ -1,0 +1,111 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lightning_gradkit as gk
+from tests.support.models import true_norm
+
+
+def holding(*gradients):
+    parameters = [torch.nn.Parameter(torch.zeros_like(gradient.to_dense())) for gradient in gradients]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    return parameters
+
+
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 7, 512, 4097, 8192, 20_001]), min_size=1, max_size=5),
+    p=st.sampled_from([0.5, 1, 2, 3, 40, math.inf]),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]),
+    scale=st.sampled_from([1e-3, 1, 1e3]),
+)
+def test_norm_equals_float64(sizes, p, dtype, scale):
+    gradients = [torch.randn(size, dtype=dtype) * scale for size in [3, *sizes]]
+    assert gk.grad_norm(holding(*gradients), p).item() == pytest.approx(true_norm(gradients, p), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [0.1, 0.37, 0.9])
+def test_rounding_does_not_add_up_in_a_large_constant_gradient(dtype, value):
+    gradient = torch.full((1100, 1001), value, dtype=dtype)
+    exact = gradient[0, 0].item() * math.sqrt(gradient.numel())
+    assert gk.grad_norm(holding(gradient)).item() == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [100, 10_240])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [(torch.float16, 3e3), (torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e20),
+     (torch.float32, 3e38), (torch.float64, 1e200)],
+)  # fmt: skip
+def test_huge_finite_gradients_are_clipped_not_zeroed(dtype, value, size):
+    (parameter,) = holding(torch.full((size,), value, dtype=dtype))
+    exact = parameter.grad[0].item() * math.sqrt(size)
+    assert gk.clip_grad_norm_(parameter, 0.1).item() == pytest.approx(exact, rel=1e-6)
+    assert true_norm([parameter.grad]) == pytest.approx(0.1, rel=max(torch.finfo(dtype).eps, 1e-6))
+
+
+def test_tiny_gradients_are_not_read_as_zero():
+    gradient = torch.full((10_240,), 1e-30)
+    assert gk.grad_norm(holding(gradient)).item() == pytest.approx(true_norm([gradient]), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("p", [2, 3, math.inf])
+@pytest.mark.parametrize("size", [5, 5000])
+@pytest.mark.parametrize("bad", [math.nan, -math.inf])
+def test_a_bad_entry_shows_in_the_norm_and_does_not_spread(bad, size, p, either_path):
+    good, broken = holding(torch.full((4,), 9.0), torch.ones(size))
+    broken.grad[3] = bad
+    assert not gk.clip_grad_norm_([good, broken], 1.0, p).isfinite()
+    assert good.grad.tolist() == [9.0] * 4
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, math.inf])
+def test_every_kind_of_parameter_clips_by_one_factor(p, either_path):
+    channels_last = torch.randn(8, 16, 7, 7).to(memory_format=torch.channels_last)
+    sparse = torch.sparse_coo_tensor([[1, 1, 4]], torch.randn(3, 2), (6, 2), check_invariants=True)
+    gradients = [
+        channels_last,
+        sparse,
+        torch.randn(5, dtype=torch.complex64),
+        torch.randn(0),
+        torch.randn(()),
+    ]
+    gradients.append(torch.randn(9, dtype=torch.float64))
+    originals = [gradient.to_dense().clone() for gradient in gradients]
+    parameters = holding(*gradients)
+    unused = torch.nn.Parameter(torch.ones(2))
+    norm = gk.clip_grad_norm_(iter([*parameters, parameters[0], unused]), 0.5, p).item()
+    assert norm == pytest.approx(true_norm(originals, p), rel=1e-5)
+    for parameter, original in zip(parameters, originals, strict=True):
+        torch.testing.assert_close(parameter.grad.to_dense(), original * (0.5 / norm), rtol=1e-5, atol=1e-9)
+    assert parameters[1].grad.is_sparse
+    assert unused.grad is None
+
+
+def test_a_factor_below_the_range_of_fp16_still_clips(either_path):
+    (parameter,) = holding(torch.full((100,), 60_000.0, dtype=torch.float16))
+    gk.clip_grad_norm_(parameter, 0.01)
+    assert true_norm([parameter.grad]) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_nothing_is_written_when_no_clip_is_needed():
+    (parameter,) = holding(torch.ones(4))
+    version = parameter.grad._version
+    gk.clip_grad_norm_(parameter, 5.0)
+    assert parameter.grad._version == version
+
+
+def test_no_gradients_have_norm_zero():
+    assert gk.grad_norm([]).item() == gk.clip_grad_norm_(torch.nn.Linear(2, 2), 1.0).item() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_no_full_copy_is_made(dtype):
+    parameters = holding(torch.ones(2000, 2001, dtype=dtype), *(torch.ones(4000, dtype=dtype) for _ in range(300)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        gk.clip_grad_norm_(parameters, 1.0)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < parameters[0].grad.nbytes / 4
