@@ -1,0 +1,64 @@
+"""Mixed precision with one loss scale on all ranks."""
+
+import torch
+from torch import nn
+
+from ..core import arguments
+from ..runtime.framework import pl
+from .scaler import device_type
+from .scaling import ScaledPrecision, choose_scaler
+
+
+class AutocastPrecision(ScaledPrecision):
+    """The arguments of a mixed-precision plugin, and its device, which by default is the Trainer's."""
+
+    def configure(self, precision: str, device: str | torch.device | None, scaler: torch.amp.GradScaler | None) -> None:
+        self.precision = arguments.choice("precision", precision, ("16-mixed", "bf16-mixed"))  # type: ignore[assignment]
+        self.scaler = choose_scaler(self.precision, scaler)
+        self._asked_device = None if device is None else device_type(device)
+        self.device = self._asked_device or "cpu"
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        self.device = self.attach(module).strategy.root_device.type
+        name = type(self).__name__
+        if self._asked_device not in (None, self.device):
+            raise ValueError(
+                f"{name}(device={self._asked_device!r}) would do nothing in a Trainer that runs on "
+                f"{self.device}. Leave device out."
+            )
+        return module
+
+
+class SyncedMixedPrecision(AutocastPrecision, pl.plugins.MixedPrecision):  # type: ignore[misc]
+    """Lightning's ``MixedPrecision`` on a ``SyncedGradScaler``.
+
+    All ranks skip the same steps. Every ``on_before_optimizer_step`` hook sees unscaled gradients, with fused
+    optimizers too, and the scale changes once per batch however many optimizers step.
+
+    | Key | Meaning |
+    |---|---|
+    | ``precision/loss_scale`` | the scale for the next step |
+    | ``precision/overflows`` | optimizer steps that the scaler has skipped so far |
+
+    Args:
+        precision: "16-mixed", or "bf16-mixed", which needs no scaler and logs nothing.
+        device: The device type for autocast. The Trainer's by default.
+        scaler: A ``SyncedGradScaler`` with other settings. One of torch's scalers is turned into one.
+
+    Example::
+
+        Trainer(plugins=[SyncedMixedPrecision("16-mixed")])
+    """
+
+    def __init__(
+        self,
+        precision: str = "16-mixed",
+        device: str | torch.device | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        pl.plugins.MixedPrecision.__init__(self, "bf16-mixed", "cpu")  # so that it builds no scaler
+        self.configure(precision, device, scaler)
+
+    def __str__(self) -> str:
+        # FSDPStrategy refuses the plugin before any of its hooks runs, and quotes it in the error.
+        return f"{type(self).__name__}({self.precision!r}) [with FSDPStrategy, use SyncedFSDPPrecision]"

@@ -1,0 +1,48 @@
+"""Whether all ranks are sure to hold the same gradients, so that the scaler needs no collective."""
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ..core.compat import is_dtensor
+from ..runtime import compat_precision as compat
+from ..runtime.callback import KitCallback, callbacks_of
+from ..runtime.framework import pl
+from .scaler import parameters_of
+
+
+class Replicas:
+    """Decides from the set-up alone, never from the gradients, so that every rank decides alike."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self._alone = trainer.world_size == 1
+        self._averaged = _averaged_parameters(trainer)
+        self._backward_was_averaged = True
+
+    def note_backward(self, trainer: pl.Trainer) -> None:
+        """Manual optimization may step after a backward under ``no_sync``."""
+        if not trainer.lightning_module.automatic_optimization:
+            self._backward_was_averaged = getattr(trainer.model, "require_backward_grad_sync", False)
+
+    def agree(self, optimizers: list[Optimizer]) -> bool:
+        if self._alone:
+            return True
+        if not (self._averaged and self._backward_was_averaged):
+            return False
+        # DDP never averages a parameter that was frozen when it wrapped the model.
+        return all(p in self._averaged or not p.requires_grad for o in optimizers for p in parameters_of(o))
+
+
+def _averaged_parameters(trainer: pl.Trainer) -> set[Tensor]:
+    model = trainer.model
+    if (
+        not isinstance(model, DistributedDataParallel)
+        or model.parameters_to_ignore
+        or dist.get_world_size(model.process_group) != trainer.world_size
+        or compat.runs_local_sgd(trainer.strategy)
+        or any(map(is_dtensor, model.parameters()))
+        or any(getattr(callback, "rank_local", None) for callback in callbacks_of(trainer, KitCallback))
+    ):
+        return set()
+    return {parameter for parameter in model.parameters() if parameter.requires_grad}

@@ -1,0 +1,232 @@
+"""Loss scaling inside a Trainer: what the kit's three precision plugins share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import OptState
+from torch.optim import LBFGS, Optimizer
+
+from ..core.compat import is_dtensor
+from ..core.functional import clip_grad_norm_
+from ..core.gradients import scale_
+from ..runtime import compat, compat_precision
+from ..runtime.callback import KitCallback, Metrics, check_state_version
+from ..runtime.framework import check_import_name, pl
+from .replicas import Replicas
+from .scaler import SyncedGradScaler, as_synced, parameters_of, real_gradients
+
+STATE_VERSION = 1
+_SCALE_KEYS = (  # Lightning files a plugin's state under its class name
+    "SyncedMixedPrecision",
+    "SyncedFSDPPrecision",
+    "MasterWeightsPrecision",
+    "MixedPrecision",
+    "FSDPPrecision",
+)
+
+
+def choose_scaler(precision: str, scaler: Any, init_scale: float = 2.0**16) -> SyncedGradScaler | None:
+    if not precision.startswith("bf16"):
+        # The Trainer's device replaces this one at set-up.
+        return SyncedGradScaler("cpu", init_scale) if scaler is None else as_synced(scaler)
+    if scaler is not None:
+        raise ValueError(f"{precision} has fp32's range and uses no scaler. Remove scaler=.")
+    return None
+
+
+class ScaledPrecision(pl.plugins.Precision):
+    """Runs a ``SyncedGradScaler``, if the precision needs one. Goes first among a plugin's bases."""
+
+    scaler: SyncedGradScaler | None
+    stock_key: ClassVar[str] = "MixedPrecision"  # where Lightning's own plugin looks for the scale
+    _replicas: Replicas | None = None
+    # Manual optimization: the parameters stepped in this batch, and those unscaled since the last backward.
+    _stepped: frozenset[Tensor] = frozenset()
+    _unscaled: frozenset[Tensor] = frozenset()
+
+    @property
+    def _active(self) -> SyncedGradScaler | None:
+        return self.scaler if self.scaler is not None and self.scaler.is_enabled() else None
+
+    def attach(self, module: nn.Module) -> pl.Trainer:
+        """Call from ``convert_module``, a plugin's first sight of the Trainer."""
+        check_import_name(module)
+        if not isinstance(module, pl.LightningModule):
+            raise TypeError(f"{type(self).__name__} is for a Trainer. Elsewhere, use SyncedGradScaler.")
+        self._trainer = trainer = module.trainer
+        if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+            raise ValueError(
+                f"DeepSpeed scales the loss and keeps master weights itself. Remove {type(self).__name__} "
+                f"and pass Trainer(precision={self.precision!r})."
+            )
+        if (scaler := self._active) is not None and trainer.state.fn == "fit":
+            scaler._device = trainer.strategy.root_device.type
+            if trainer.global_step == 0:
+                scaler._overflows = scaler._stuck = 0
+            monitor = _ScaleMonitor(self)
+            others = [c for c in trainer.callbacks if not isinstance(c, _ScaleMonitor)]  # type: ignore[attr-defined]
+            trainer.callbacks = [monitor, *others]  # type: ignore[attr-defined]
+            monitor.setup(trainer, module, "fit")  # Lightning has called the others' already
+        return trainer
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        if self._active is not None and self._trainer.state.fn == "fit":
+            if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+                raise ValueError("LBFGS cannot work with loss scaling. Use bf16, fp32 or another optimizer.")
+            self._replicas = Replicas(self._trainer)
+            self._active._ranks_agree = self._replicas.agree(optimizers)
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        self._replicas, self._stepped, self._unscaled = None, frozenset(), frozenset()
+        if (scaler := self._active) is not None:
+            scaler._abandon_step()
+            scaler._ranks_agree = False
+
+    def pre_backward(self, tensor: Tensor, module: pl.LightningModule) -> Tensor:  # type: ignore[override]
+        if (scaler := self._active) is not None:
+            scaler._retire(OptState.STEPPED)
+            self._unscaled = frozenset()
+            if self._replicas is not None:
+                self._replicas.note_backward(module.trainer)
+                scaler._ranks_agree = self._replicas.agree(module.trainer.optimizers)
+            tensor = scaler.scale(tensor)
+        return pl.plugins.Precision.pre_backward(self, tensor, module)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        if self._active is None:
+            return pl.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
+        loss = closure()
+        self._scale_shared_gradients_again(optimizer)
+        result = self.scaled_step(optimizer, model, loss, **kwargs)
+        if not model.automatic_optimization:
+            self._unscaled = self._unscaled.union(parameters_of(optimizer))
+        return result
+
+    def scaled_step(self, optimizer: Optimizer, model: pl.LightningModule, loss: Any, **kwargs: Any) -> Any:
+        """Unscale, run the hooks, and step unless a rank overflowed."""
+        scaler = self._active
+        assert scaler is not None
+        scaler._retire(OptState.STEPPED)
+        if not compat.is_unscaled(scaler, optimizer):
+            scaler.unscale_(optimizer)
+        compat_precision.run_step_hooks(self, model, optimizer)
+        if loss is None and model.automatic_optimization:  # as in Lightning: no step, and the same scale
+            scaler._abandon_step()
+            return None
+        result = scaler.step(optimizer, **kwargs)
+        if model.automatic_optimization:
+            scaler.update()
+        else:
+            self._stepped = self._stepped.union(parameters_of(optimizer))
+        return result
+
+    def finish_batch(self, trainer: pl.Trainer) -> None:
+        """Under manual optimization, change the scale once for all the steps of the batch."""
+        stepped, self._stepped, self._unscaled = self._stepped, frozenset(), frozenset()
+        if (scaler := self._active) is None or not stepped or (scale := compat.loss_scale(scaler)) is None:
+            return
+        before = scale.clone()
+        scaler.update()
+        # An optimizer that is still accumulating holds gradients at the old scale.
+        waiting = dict.fromkeys(p for o in trainer.optimizers for p in parameters_of(o) if p not in stepped)
+        scale_(real_gradients(waiting), scale / before)
+
+    def _scale_shared_gradients_again(self, optimizer: Optimizer) -> None:
+        """A parameter in two optimizers has one gradient, which must not be unscaled twice."""
+        if self._unscaled and self._active is not None and (scale := compat.loss_scale(self._active)) is not None:
+            shared = [parameter for parameter in parameters_of(optimizer) if parameter in self._unscaled]
+            self._unscaled = self._unscaled.difference(shared)
+            scale_(real_gradients(shared), scale)
+
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
+    ) -> None:
+        """Clip the true gradients, for fused optimizers too, and also before ``step`` has unscaled them."""
+        if clip_val <= 0:
+            return
+        if isinstance(optimizer, pl.core.optimizer.LightningOptimizer):
+            optimizer = optimizer.optimizer
+        scaler, scaled = self._active, False
+        if scaler is not None:
+            scaler._retire(OptState.STEPPED)
+            scaled = not compat.is_unscaled(scaler, optimizer)
+            if scaled:
+                self._scale_shared_gradients_again(optimizer)
+                clip_val *= scaler.get_scale()
+        if gradient_clip_algorithm != "value":
+            self.clip_grad_by_norm(optimizer, clip_val)
+            return
+        for entries in real_gradients(parameters_of(optimizer)):
+            limit = min(clip_val, torch.finfo(entries.dtype).max)
+            if scaled:  # the scaler has yet to see an inf
+                entries.copy_(entries.clamp(-limit, limit).where(entries.isfinite(), entries))
+            else:
+                entries.clamp_(-limit, limit)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        """torch's function raises on mixed meshes and sparse gradients, and its norm overflows in fp16."""
+        parameters = list(parameters_of(optimizer))
+        if any(is_dtensor(p) or (p.grad is not None and not _is_plain(p.grad)) for p in parameters):
+            clip_grad_norm_(parameters, clip_val)
+        else:
+            super().clip_grad_by_norm(optimizer, clip_val)
+
+    def state_dict(self) -> dict[str, Any]:
+        if (scaler := self._active) is None:
+            return {}
+        counts = {"overflows": int(scaler._overflows), "overflows_at_floor": int(scaler._stuck)}
+        return {"version": STATE_VERSION, **scaler.state_dict(), **counts}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "version" in state_dict:  # Lightning's own plugins write none
+            check_state_version(type(self).__name__, state_dict, STATE_VERSION)
+        self._load_scale(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (scaler := self._active) is not None:
+            checkpoint[self.stock_key] = scaler.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if type(self).__qualname__ not in checkpoint:
+            self._load_scale(next((checkpoint[k] for k in _SCALE_KEYS if "scale" in checkpoint.get(k, ())), {}))
+
+    def _load_scale(self, state: dict[str, Any]) -> None:
+        if (scaler := self._active) is not None and "scale" in state:
+            scaler.load_state_dict(state)
+            scaler._overflows, scaler._stuck = state.get("overflows", 0), state.get("overflows_at_floor", 0)
+
+
+class _ScaleMonitor(KitCallback):
+    """Tells the plugin where a batch ends, and logs.
+
+    | Key | Meaning |
+    |---|---|
+    | ``precision/loss_scale`` | the scale for the next step |
+    | ``precision/overflows`` | optimizer steps that the scaler has skipped so far |
+    """
+
+    def __init__(self, plugin: ScaledPrecision) -> None:
+        super().__init__()
+        self.plugin = plugin
+
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.precision_plugin is self.plugin:  # another Trainer may have been given this one's callbacks
+            self.plugin.finish_batch(trainer)
+
+    def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        scaler = self.plugin.scaler
+        if trainer.precision_plugin is not self.plugin or scaler is None:
+            return {}
+        scale = compat.loss_scale(scaler)
+        return {} if scale is None else {"precision/loss_scale": scale, "precision/overflows": scaler._overflows}
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    return gradient.layout is torch.strided and gradient.dtype.itemsize > 2

@@ -1,0 +1,132 @@
+"""Master weights on real ranks."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils.data import DataLoader
+
+import lightning_gradkit as gk
+from tests.precision.models import Net, Slope, adamw, assert_equal, masters, slopes
+from tests.support.ranks import on_ranks
+from tests.support.trainers import make_trainer
+
+
+def run(model, batches, epochs=1, start=None, **options):
+    trainer = make_trainer(max_epochs=epochs, use_distributed_sampler=False, **options)
+    trainer.fit(model, DataLoader(batches, None), ckpt_path=start)
+    return trainer
+
+
+def own_masters(trainer):
+    return trainer.precision_plugin.state_dict()["masters"]
+
+
+def zero(parameters):
+    return ZeroRedundancyOptimizer(list(parameters), torch.optim.AdamW, lr=1e-3)
+
+
+def under_ddp(precision, make_optimizer, accumulate, bucket_view):
+    model, rank = Slope(make_optimizer), dist.get_rank()
+    model.a.data += 1e-5 * rank  # a difference that the cast hides
+    options = on_ranks("ddp", gradient_as_bucket_view=bucket_view)
+    trainer = run(
+        model, slopes(8, seed=rank), plugins=masters(precision), accumulate_grad_batches=accumulate, **options
+    )
+    return own_masters(trainer)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("bf16-true", adamw, 1, False),
+        ("16-true", adamw, 1, True),
+        ("bf16-true", adamw, 4, True),
+        ("bf16-true", zero, 1, False),
+    ],
+    ids=["bf16", "fp16", "accumulation", "zero"],
+)
+def test_ddp_keeps_averaging_and_equals_fp32(two_ranks, case):
+    means = [(first + second) / 2 for first, second in zip(slopes(8), slopes(8, seed=1), strict=True)]
+    expected = run(Slope(adamw), means, accumulate_grad_batches=case[2]).model.state_dict()
+    assert_equal(two_ranks.run(under_ddp, *case), [expected] * 2)
+
+
+def resume_under_ddp(precision, make_optimizer):
+    def leg(epochs, start=None):
+        model, batches = Net(make_optimizer, seed=int(bool(start))), slopes(3, seed=dist.get_rank())
+        return run(model, batches, epochs, start, plugins=masters(precision, growth_interval=2), **on_ranks("ddp"))
+
+    leg(1).save_checkpoint("first.ckpt")
+    return [
+        (
+            own_masters(t),
+            list(getattr(t.optimizers[0], "optim", t.optimizers[0]).state_dict()["state"].items()),
+        )
+        for t in (leg(2, "first.ckpt"), leg(2))
+    ]
+
+
+@pytest.mark.parametrize("case", [("bf16-true", adamw), ("16-true", adamw), ("bf16-true", zero)])
+def test_resume_under_ddp_is_bit_exact(two_ranks, case):
+    results = two_ranks.run(resume_under_ddp, *case)
+    for resumed, whole in results:
+        assert_equal(resumed, whole)
+    assert_equal(*(whole[0] for _, whole in results))
+
+
+class TensorParallel(Slope):
+    """``a`` is a DTensor, and ``b`` a plain tensor beside it."""
+
+    def configure_model(self):
+        self.a = nn.Parameter(distribute_tensor(self.a.detach(), self.device_mesh["tensor_parallel"], [Shard(0)]))
+
+    def loss(self, batch):
+        assert self.a.dtype == self.a.to_local().dtype == batch.dtype != torch.float32
+        return (self.a.full_tensor() * batch).float().sum() + (self.b * batch).float().sum()
+
+
+def tensor_parallel(precision, distributed):
+    def leg(epochs, path, start=None):
+        options = on_ranks(
+            "model_parallel",
+            data_parallel_size=1,
+            tensor_parallel_size=2,
+            save_distributed_checkpoint=distributed,
+        )
+        model = TensorParallel(adamw, seed=int(bool(start)))
+        run(model, slopes(3), epochs, start, plugins=masters(precision), **options).save_checkpoint(path)
+
+    leg(1, "first.ckpt")
+    leg(2, "second.ckpt", "first.ckpt")
+
+
+@pytest.mark.parametrize("precision, distributed", [("bf16-true", True), ("16-true", False)])
+def test_dtensors_train_and_resume_like_fp32(two_ranks, tmp_path, precision, distributed):
+    two_ranks.run(tensor_parallel, precision, distributed)
+    weights = gk.fp32_state_dict(tmp_path / "second.ckpt")
+    assert_equal(weights, run(Slope(adamw), slopes(3), 2).model.state_dict())
+
+
+def refusals():
+    class Sharded(Net):
+        def configure_model(self):
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    options = on_ranks("model_parallel", data_parallel_size=2, tensor_parallel_size=1)
+    with pytest.raises(ValueError, match=r"MixedPrecisionPolicy\(param_dtype=torch.bfloat16\)"):
+        run(Sharded(), slopes(1), plugins=masters(), **options)
+    with pytest.raises(TypeError, match="precision='bf16-mixed'"):
+        run(Net(), slopes(1), plugins=masters(), **on_ranks("fsdp1"))
+    in_buckets = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, parameters_as_bucket_view=True)
+    with pytest.raises(ValueError, match="parameters_as_bucket_view"):
+        run(Net(in_buckets), slopes(1), plugins=masters(), **on_ranks("ddp"))
+
+
+def test_set_ups_that_cannot_work_are_refused(two_ranks):
+    two_ranks.run(refusals)
