@@ -1,0 +1,120 @@
+"""Measures each loss's gradient at the last layer, as one process would see it on the whole batch."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..runtime import compat_balancing as compat
+from ..runtime.compat import active_scaler
+from ..runtime.framework import pl
+from .exchange import Exchange
+from .layer import LayerWatch
+from .reuse import Replay, find_cut
+from .scale import ProbeScale
+
+_ATTEMPTS = 6
+_LOSS, _REACHED, _PEAK = -3, -2, -1  # the numbers that travel behind each gradient
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One entry per loss. The tensors are equal on all ranks."""
+
+    norms: Tensor
+    cosines: Tensor
+    values: Tensor
+    replays: dict[str, Tensor]  # stand-ins for the losses whose backward need not run again
+
+
+class Probe:
+    """The backward passes of one call. They touch no ``.grad``, and read from the device only in fp16."""
+
+    def __init__(
+        self,
+        losses: Mapping[str, Tensor],
+        watch: LayerWatch,
+        get_layer: Callable[[], object],
+        trainer: pl.Trainer | None,
+        reuse: bool,
+    ) -> None:
+        self._losses, self._units = losses, watch.units
+        self._weight, self._targets = watch.targets(get_layer)
+        alone = trainer is not None and trainer.world_size == 1
+        distributed = not alone and dist.is_available() and dist.is_initialized()
+        self._exchange = Exchange(self._weight, distributed, compat.strategy_mesh(trainer))
+        self._half = _uses_fp16(self._weight, trainer)
+        reuse = reuse and not compat.is_dtensor(self._weight)
+        self._cuts = {name: find_cut(loss, watch.outputs) for name, loss in losses.items()} if reuse else {}
+
+    def read(self, scales: dict[str, ProbeScale]) -> Reading:
+        """Probe all losses. In fp16, ``scales`` is used and brought up to date."""
+        kind = self._weight.device.type
+        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+            if not self._half:
+                return self._attempt([1.0] * len(self._losses))[0]
+            current = [scales.get(name, ProbeScale()) for name in self._losses]
+            for attempt in range(_ATTEMPTS):
+                reading, extras = self._attempt([scale.factor for scale in current])
+                rows = extras.tolist()  # averaged, so all ranks decide alike
+                verdicts = [scale.after(row[_PEAK], attempt) for scale, row in zip(current, rows, strict=True)]
+                current = [scale for scale, _ in verdicts]
+                no_scale_helps = any(not (math.isfinite(r[_LOSS]) or math.isfinite(r[_PEAK])) for r in rows)
+                if no_scale_helps or not any(again for _, again in verdicts):
+                    break
+            if all(math.isfinite(row[_PEAK]) for row in rows):  # a bad batch says nothing about the scale
+                scales.update(zip(self._losses, current, strict=True))
+            return reading
+
+    def _attempt(self, factors: list[float]) -> tuple[Reading, Tensor]:
+        rows = self._exchange.new_rows(len(factors), extras=3)
+        replays, unreached = {}, []
+        for index, ((name, loss), factor) in enumerate(zip(self._losses.items(), factors, strict=True)):
+            row, cut = rows[index], self._cuts.get(name) or []
+            found = self._backward(loss * factor if self._half else loss, [*self._targets, *cut])
+            at_weight = [gradient for gradient in found[: len(self._targets)] if gradient is not None]
+            part = self._exchange.add(row, at_weight)
+            value: Any = loss.detach()
+            row[_LOSS] = value.full_tensor() if compat.is_dtensor(value) else value
+            if at_weight:
+                row[_REACHED].fill_(1.0)
+            else:
+                unreached.append((index, name))
+            if self._half and part.numel():
+                row[_PEAK] = torch.linalg.vector_norm(part, math.inf)
+            if cut:
+                replays[name] = Replay.apply(value, factor, found[len(self._targets) :], *cut)
+        gram, extras = self._exchange.reduce(rows)
+        # A loss may miss the layer on one rank's part of the batch. If it does on all, all ranks raise.
+        if missing := [name for index, name in unreached if not extras[index, _REACHED]]:
+            raise RuntimeError(
+                f"The loss {' and the loss '.join(map(repr, missing))} does not reach the weight from "
+                "get_last_layer(). Look for a detach() or no_grad() between them, or a checkpoint with "
+                "use_reentrant=True (pass False). Add a loss that bypasses the layer with a fixed weight."
+            )
+        norms = gram.diagonal().sqrt()
+        cosines = gram / norms.outer(norms)
+        if self._half:
+            norms = torch.stack([norm / factor for norm, factor in zip(norms, factors, strict=True)])
+        return Reading(norms, cosines, extras[:, _LOSS], replays), extras
+
+    def _backward(self, loss: Tensor, inputs: list[Any]) -> tuple[Tensor | None, ...]:
+        if not loss.requires_grad:
+            return (None,) * len(inputs)
+        with self._units.undisturbed():
+            return torch.autograd.grad(loss, inputs, retain_graph=True, allow_unused=True)
+
+
+def _uses_fp16(weight: Tensor, trainer: pl.Trainer | None) -> bool:
+    kind = weight.device.type
+    if weight.dtype == torch.float16:
+        return True
+    if trainer is not None and (str(trainer.precision).startswith("16") or active_scaler(trainer)):
+        return True
+    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return autocast and torch.get_autocast_dtype(kind) == torch.float16
