@@ -1,0 +1,205 @@
+"""A checkpoint every N updates, from which a run resumes exactly."""
+
+import os
+import re
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from ..core import arguments
+from ..runtime import compat_stepping
+from ..runtime.callback import callbacks_of, check_state_version
+from ..runtime.framework import check_import_name, pl
+from ..runtime.loss_history import LossHistory, batch_loss
+from ..runtime.outages import tolerate_outage
+from .exact_resume import ExactResume
+
+_VERSION = 1
+_HISTORY_POINTS = 2048
+_PARTIAL = ".partial"
+
+
+class StepCheckpoint(pl.callbacks.ModelCheckpoint):
+    """Save ``iter_<N>.ckpt`` every N updates, and at the end if there was an update since.
+
+    It adds an ``ExactResume`` to the Trainer unless there is one. ``ckpt_path="last"`` finds the newest whole
+    file, also after a kill in the middle of a save. An update is a batch on which any optimizer stepped.
+
+    Args:
+        every_n_steps: The updates between two checkpoints.
+        dirpath: A directory or fsspec URL. By default ModelCheckpoint's, which changes with the logger's
+            version: give one to resume with ``"last"``.
+        keep_last: Delete all but this many of the run's own checkpoints. None keeps all.
+    """
+
+    def __init__(self, every_n_steps: int, dirpath: str | Path | None = None, *, keep_last: int | None = None) -> None:
+        self.every_n_steps = arguments.integer("every_n_steps", every_n_steps)
+        self.keep_last = None if keep_last is None else arguments.integer("keep_last", keep_last)
+        super().__init__(dirpath=dirpath, every_n_train_steps=self.every_n_steps, save_top_k=-1)
+        self._reset()
+
+    @property
+    def loss_history(self) -> dict[str, Any]:
+        """Up to the latest checkpoint at least: ``loss`` holds means over ``stride`` updates up to ``step``."""
+        return self._history.state_dict()
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}{{'every_n_steps': {self.every_n_steps}}}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **super().state_dict(),
+            "version": _VERSION,
+            "updates": self._updates,
+            "global_step": self._global_step,
+            "files": list(self._files),
+            "loss_history": self.loss_history,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_state_version(type(self).__name__, state_dict, _VERSION)
+        self._updates, self._global_step = state_dict["updates"], state_dict["global_step"]
+        self._history.load_state_dict(state_dict["loss_history"])
+        self._files = list(state_dict["files"]) if state_dict["dirpath"] == self.dirpath else []
+        self.best_model_path = self.last_model_path = state_dict["best_model_path"]
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        check_import_name(trainer)
+        if stage == "fit" and trainer.global_step == 0:
+            self._reset()
+        # ModelCheckpoint warns of a directory that is not empty, which is how every resume begins.
+        super().setup(trainer, pl_module, "resume")
+        if stage == "fit" and not callbacks_of(trainer, ExactResume):
+            resume = ExactResume()
+            trainer.callbacks = [resume, *trainer.callbacks]  # type: ignore[attr-defined]
+            resume.setup(trainer, pl_module, stage)
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        states, prefix = checkpoint["callbacks"], f"{type(self).__qualname__}{{"
+        earlier = [state for key, state in states.items() if str(key).startswith(prefix)]
+        if earlier and self.state_key not in states:  # every_n_steps was changed
+            self.load_state_dict({**earlier[0], "files": []})
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._history.settle(trainer)
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Steps that we did not see: a checkpoint without our state, or one saved just before our hook.
+        unseen = trainer.global_step - self._global_step
+        self._updates += -(-unseen // max(1, len(trainer.optimizers)))
+        self._global_step, self._saved = trainer.global_step, self._updates
+        if trainer.is_global_zero and not trainer.global_step and self._find_last_checkpoints(trainer):
+            pl.utilities.rank_zero_warn(
+                f"{self.dirpath} holds an earlier run's checkpoints, which this run will overwrite. "
+                "Pass ckpt_path='last' to fit() to resume it, or choose another dirpath."
+            )
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._history.add(trainer, self._updates + 1, batch_loss(trainer, outputs))
+        if trainer.global_step != self._global_step:
+            self._updates, self._global_step = self._updates + 1, trainer.global_step
+            if self._updates % self.every_n_steps == 0:
+                self._save(trainer)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Only updates count."""
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Only updates count."""
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._history.settle(trainer)
+        if self._updates > self._saved:
+            self._save(trainer)
+
+    def _reset(self) -> None:
+        self._updates = self._saved = self._global_step = 0
+        self._files: list[str] = []
+        self._history = LossHistory(_HISTORY_POINTS)
+        self.best_model_path = self.last_model_path = ""
+
+    def _save(self, trainer: pl.Trainer) -> None:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        name = f"iter_{self._updates}{self.FILE_EXTENSION}"
+        path = self.best_model_path = self.last_model_path = os.path.join(str(self.dirpath), name)
+        self._saved = self._updates
+        if self.keep_last is not None:
+            self._files = [*(each for each in self._files if each != name), name]
+        # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
+        # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
+        local = isinstance(self._fs, LocalFileSystem)
+        renames = local and type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO
+        trainer.save_checkpoint(path + _PARTIAL if renames else path, weights_only=False)
+        if trainer.is_global_zero:
+            if renames:
+                _publish(path + _PARTIAL, path)
+            with tolerate_outage("Deleting old checkpoints"):
+                self._prune(trainer)
+        trainer.strategy.barrier()
+        compat_stepping.announce_checkpoint(self, trainer, path)
+
+    def _prune(self, trainer: pl.Trainer) -> None:
+        while self.keep_last is not None and len(self._files) > self.keep_last:
+            paths = [os.path.join(str(self.dirpath), name) for name in self._files]
+            if not any(_is_whole(self._fs, path) for path in reversed(paths[1:])):
+                return  # still being written in the background
+            trainer.strategy.remove_checkpoint(paths[0])
+            del self._files[0]
+
+    def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
+        """What ``ckpt_path="last"`` asks each ModelCheckpoint."""
+        fs, directory = url_to_fs(compat_stepping.checkpoint_directory(self, trainer))
+        fs.invalidate_cache()
+        pattern = re.compile(rf"iter_(\d+){re.escape(self.FILE_EXTENSION)}")
+        found = []
+        for path in fs.ls(directory, detail=False) if fs.isdir(directory) else ():
+            if match := pattern.fullmatch(path.rstrip("/").rpartition("/")[2]):
+                found.append((_modified(fs, path), int(match[1]), path))
+        newest = next((path for _, _, path in sorted(found, reverse=True) if _is_whole(fs, path)), None)
+        if newest is None:
+            return set()
+        return {newest if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(newest)}
+
+
+def _publish(partial: str, path: str) -> None:
+    if os.path.isfile(partial):  # or a power cut could leave the new name on an empty file
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    os.replace(partial, path)
+
+
+def _last_part(fs: AbstractFileSystem, path: str) -> str:
+    """A sharded checkpoint is a directory, which Lightning closes with ``meta.pt``, DeepSpeed with ``latest``."""
+    if not fs.isdir(path):
+        return path
+    return f"{path}/latest" if fs.exists(f"{path}/latest") else f"{path}/meta.pt"
+
+
+def _modified(fs: AbstractFileSystem, path: str) -> float:
+    part = _last_part(fs, path)
+    return fs.modified(part).timestamp() if fs.exists(part) else 0.0
+
+
+def _is_whole(fs: AbstractFileSystem, path: str) -> bool:
+    """torch writes a zip archive, whose index comes last."""
+    part = _last_part(fs, path)
+    if not fs.exists(part) or part.endswith("/latest"):
+        return fs.exists(part)
+    with fs.open(part, "rb") as file:
+        return zipfile.is_zipfile(file)
