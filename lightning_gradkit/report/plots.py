@@ -82,9 +82,7 @@ def _panels(metrics: pd.DataFrame) -> tuple[list[_Panel], list[_Panel]]:
 
     top = panel("Loss", "loss/(mean|validation)", "loss/max")
     for prefix in dict.fromkeys(key.rpartition("norm")[0] for key in matching(metrics, GRAD + "norm(_max)?")):
-        top += panel(
-            "Gradient norm, before and after clipping", prefix + "norm(_clipped)?", prefix + "norm_max"
-        )
+        top += panel("Gradient norm, before and after clipping", prefix + "norm(_clipped)?", prefix + "norm_max")
     top += panel("Learning rate", RATES, "lr/max")
     bottom = panel("Loss weights", LOSS_WEIGHTS) + panel("Loss scale", LOSS_SCALE)
     bottom += panel("Step time and data wait, in seconds", "speed/step_seconds|data/wait_seconds")
@@ -94,9 +92,7 @@ def _panels(metrics: pd.DataFrame) -> tuple[list[_Panel], list[_Panel]]:
 def _lines(ax: Axes, metrics: pd.DataFrame, panel: _Panel) -> None:
     keys = panel.keys[:_MOST_LINES]
     styles: dict[str, dict[str, Any]] = {key: {"color": "#9db4c4", "linewidth": 0.9} for key in panel.peaks}
-    styles |= {
-        key: {"color": color, "linewidth": 1.2} for key, color in zip(keys, _LINE_COLORS, strict=False)
-    }
+    styles |= {key: {"color": color, "linewidth": 1.2} for key, color in zip(keys, _LINE_COLORS, strict=False)}
     handles: list[Artist] = []
     drawn = []
     for key, style in styles.items():

@@ -73,13 +73,9 @@ def read_attempts(location: str, storage_options: Mapping[str, Any]) -> list[Att
         )
     newest = max(found, key=lambda part: part.name)
     folder = posixpath.dirname(newest.path)
-    others = {posixpath.basename(posixpath.dirname(part.path)) for part in found} - {
-        posixpath.basename(folder)
-    }
+    others = {posixpath.basename(posixpath.dirname(part.path)) for part in found} - {posixpath.basename(folder)}
     if others:
-        log.warning(
-            "Opening the latest of %d runs, %s. For another, give its folder.", len(others) + 1, folder
-        )
+        log.warning("Opening the latest of %d runs, %s. For another, give its folder.", len(others) + 1, folder)
 
     parts = [part for each in _same_run(storage, folder) for part in _list(storage, each)[0]]
     attempts = _parse(parts)
@@ -161,9 +157,7 @@ def _with_distant_parents(
             parts = _list(*fsspec.core.url_to_fs(link["folder"], **(options if same_kind else {})))[0]
             attempts = _parse(parts) | attempts
         if link["attempt"] not in attempts:
-            log.warning(
-                "This run was resumed. Its earlier steps, once in %s, were not found.", link["folder"]
-            )
+            log.warning("This run was resumed. Its earlier steps, once in %s, were not found.", link["folder"])
             break
         chain = _ancestry(last, attempts)
     return chain

@@ -19,9 +19,7 @@ def _report_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(
-            f'The run report needs {error.name}. Run: pip install "lightning-gradkit[report]"'
-        ) from error
+        raise ImportError(f'The run report needs {error.name}. Run: pip install "lightning-gradkit[report]"') from error
 
 
 class Diagnosis(str):

@@ -47,9 +47,7 @@ def attempts(chain: list[Attempt]) -> pd.DataFrame:
     for index, attempt in enumerate(chain):
         lines = attempt.lines
         # A rank that fails first makes the others fail, or has them stopped.
-        end = min(
-            lines["end"], key=lambda line: (line["status"] != "failed", line.get("time", 0)), default={}
-        )
+        end = min(lines["end"], key=lambda line: (line["status"] != "failed", line.get("time", 0)), default={})
         rows.append(
             {
                 "started": next((line["time"] for line in lines["start"]), None),

@@ -51,11 +51,7 @@ def unreported_nonfinite(run: "Run") -> Iterator[str]:
         if not counts.max() > 0:
             continue
         # A scaler finds its scale by overflowing now and then.
-        if (
-            key != "loss/nonfinite"
-            and LOSS_SCALE in run.metrics
-            and counts.max() < 20 + counts.index[-1] / 20
-        ):
+        if key != "loss/nonfinite" and LOSS_SCALE in run.metrics and counts.max() < 20 + counts.index[-1] / 20:
             continue
         what = "loss" if key == "loss/nonfinite" else f"gradient{of_optimizer(key)}"
         yield (

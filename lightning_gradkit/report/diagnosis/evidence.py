@@ -35,8 +35,4 @@ def separate(steps: pd.Index, values: pd.Series) -> pd.Index:
 
 
 def again(steps: pd.Index) -> str:
-    return (
-        f" There were {len(steps)} such events, from step {steps[0]} to {steps[-1]}."
-        if len(steps) > 1
-        else ""
-    )
+    return f" There were {len(steps)} such events, from step {steps[0]} to {steps[-1]}." if len(steps) > 1 else ""

@@ -30,9 +30,7 @@ def vanished_layers(run: "Run") -> Iterator[str]:
         if len(vanished):
             key = vanished[0]
             healthy = shares.index[(shares[key] >= limits[key]) & (shares.index < tail(shares).index[0])]
-            onset = (
-                when(largest, norms.index[norms.index > healthy[-1]][0]) if len(healthy) else "from the start"
-            )
+            onset = when(largest, norms.index[norms.index > healthy[-1]][0]) if len(healthy) else "from the start"
             others = [layer_name(other) for other in vanished[1:]]
             more = f" and {len(others) - 5} more" if len(others) > 5 else ""
             yield (
@@ -57,9 +55,7 @@ def gradient_norm(run: "Run") -> Iterator[str]:
         spikes = peaks.index[(peaks >= 20 * usual) & (usual > 0) & (peaks >= 3 * early)]
         if len(spikes):
             step = (peaks / usual)[spikes].idxmax()
-            layers = run.metrics.loc[
-                step, matching(run.metrics, key.removesuffix("norm") + "layer/.+")
-            ].dropna()
+            layers = run.metrics.loc[step, matching(run.metrics, key.removesuffix("norm") + "layer/.+")].dropna()
             where = f" It was largest in layer {layer_name(layers.idxmax())}." if len(layers) > 1 else ""
             yield (
                 f"{name} had a spike {when(peaks, step)}: {peaks[step]:.3g}, "

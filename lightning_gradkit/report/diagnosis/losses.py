@@ -21,8 +21,8 @@ def rate_jumps(run: "Run") -> Iterator[str]:
         steps = rates.index.to_series()
         before = rates.shift().where(lambda rate: rate > 0)
         factor = rates / before
-        # A warm-up grows as it did a row earlier, or with the step. Its first steps may do anything.
-        expected = np.fmax(factor.shift(), (steps + 1) / (steps.shift() + 1))
+        # A warm-up grows as in the neighbouring row, or with the step. Its first steps may do anything.
+        expected = np.fmax(factor.shift().fillna(factor.shift(-1)), (steps + 1) / (steps.shift() + 1))
         jumps: list[int] = []
         for step in rates.index[(factor >= 4 * expected) & (steps.shift() >= 4)][:1000]:
             place = rates.index.get_loc(step)

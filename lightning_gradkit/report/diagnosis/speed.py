@@ -23,11 +23,7 @@ def data_wait(run: "Run") -> Iterator[str]:
     slowest = finite(run.metrics, "data/slowest_rank").reindex(slow).value_counts(normalize=True)
     if run.job.get("world_size", 1) > 1 and len(slowest):
         who = f"Rank {slowest.index[0]:.0f} waits" if slowest.iloc[0] >= 0.7 else "Several ranks wait"
-    scope = (
-        ""
-        if len(slow) >= 0.9 * len(waits)
-        else f", in {len(slow)} of {len(waits)} rows from step {slow[0]} on"
-    )
+    scope = "" if len(slow) >= 0.9 * len(waits) else f", in {len(slow)} of {len(waits)} rows from step {slow[0]} on"
     yield (
         f"{who} for data: {1000 * waits[slow].median():,.0f} ms a batch, {shares[slow].median():.0%} of the "
         f"step{scope}."

@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+
+import lightning_gradkit as gk
+from tests.report.runs import Regression, fail_at, write_record
+from tests.support.trainers import make_trainer
+
+STEPS = np.arange(9, 2000, 10)
+
+
+def healthy(seed=0):
+    """Warm-up and cosine decay, a falling noisy loss, and layers whose norms span three decades."""
+    rng = np.random.default_rng(seed)
+
+    def noise(spread):
+        return rng.lognormal(0, spread, len(STEPS))
+
+    loss, norm = (2 + 6 * np.exp(-STEPS / 100)) * noise(0.05), (0.4 + 5 * np.exp(-STEPS / 50)) * noise(0.3)
+    rate = 1e-3 * np.minimum(STEPS / 100, (1 + np.cos(np.pi * STEPS / 2000)) / 2)
+    return {
+        "loss/mean": loss,
+        "loss/max": loss * 1.3 * noise(0.08),
+        "loss/validation": loss * 1.05,
+        "grad/norm": norm,
+        "grad/norm_max": norm * 2 * noise(0.3),
+        "grad/norm_clipped": np.minimum(norm, 1),
+        "grad/clip_rate": (norm > 1) * 1.0,
+        "grad/layer/embed": norm / 1000 * noise(0.5),
+        "grad/layer/head": norm * noise(0.1),
+        "lr/group0": rate,
+        "lr/max": rate,
+        "speed/step_seconds": 0.2 * noise(0.2),
+        "data/wait_seconds": 0.004 * noise(0.5),
+        "data/slowest_rank": rng.integers(0, 4, len(STEPS)),
+    }
+
+
+def diagnose(columns, steps=STEPS, **options):
+    write_record("out", steps, columns, world_size=4, **options)
+    return gk.load_run("out").diagnose()
+
+
+def between(first, last, inside, outside=1.0):
+    return np.where((first <= STEPS) & (last > STEPS), inside, outside)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_healthy_run_gets_nothing_found(seed):
+    assert "nothing found" in diagnose(healthy(seed))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 8, 20])
+def test_so_does_its_beginning(rows):
+    columns = healthy() | {"grad/clip_rate": np.zeros(len(STEPS))}
+    assert "nothing found" in diagnose(columns, STEPS[:rows])
+
+
+@pytest.mark.parametrize("every", [1, 7, 50])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda t: np.minimum(t / 100, 1),
+        lambda t: np.minimum(1e-8 + t / 100, 1),
+        lambda t: np.clip(t / 100, 0.05, 1),
+        lambda t: np.minimum((t / 200) ** 2, 1),
+        lambda t: np.minimum(1e-4 * 1.05**t, 1),
+        lambda t: (1 + np.cos(np.pi * (t % 150) / 150)) / 2,
+        lambda t: 0.1 ** (t // 200),
+    ],
+)
+def test_schedules_are_no_jumps(schedule, every):
+    steps = np.arange(every - 1, 600, every)
+    assert "nothing found" in diagnose({"lr/group0": schedule(steps)}, steps)
+
+
+@pytest.mark.parametrize(
+    ("factors", "sentence"),
+    [
+        ({"lr/max": between(200, 210, 100)}, "The learning rate rose 100× between steps 200 and 209"),
+        ({"lr/group0": between(200, 2000, 100)}, "The learning rate (lr/group0) rose 100×"),
+        ({"grad/layer/embed": between(700, 2000, 1e-6)}, "layer embed vanished between steps 700 and 709"),
+        ({"grad/layer/embed": 0}, "layer embed vanished from the start"),
+        (dict.fromkeys(["grad/layer/embed", "grad/layer/head"], between(700, 2000, 0)), "from step 709 on"),
+        ({"grad/norm_max": between(900, 910, 500)}, "gradient norm had a spike between steps 900 and 909"),
+        ({"grad/norm": np.exp(STEPS / 150)}, "gradient norm exploded"),
+        ({"loss/max": between(900, 910, 5)}, "loss had a spike between steps 900 and 909"),
+        ({"loss/mean": between(1500, 2000, 2)}, "loss rose and did not recover"),
+        ({"loss/validation": 1 + STEPS / 500}, "overfits"),
+        ({"data/wait_seconds": 30}, "Several ranks wait for data"),
+        ({"speed/step_seconds": between(1000, 2000, 3)}, "Training slowed"),
+    ],
+)
+def test_each_fault_gets_its_one_sentence(factors, sentence):
+    columns = healthy()
+    text = diagnose(columns | {key: columns[key] * factor for key, factor in factors.items()})
+    assert sentence in text and len(text.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "sentence"),
+    [
+        ({"grad/clip_rate": np.full(200, 0.97)}, "Nearly every step is clipped: 97% of all steps"),
+        ({"grad/opt1/clip_rate": between(900, 2000, 1, 0)}, "Nearly every step of optimizer 1 is clipped"),
+        (
+            {"data/wait_seconds": np.full(200, 0.1), "data/slowest_rank": [3] * 200},
+            "Rank 3 waits for data: 100 ms",
+        ),
+        ({"loss/nonfinite": between(500, 2000, 2, 0)}, "2 time(s), first between steps 500 and 509"),
+        ({"precision/loss_scale": between(500, 2000, 1, 65536)}, "loss scale fell from 65536 to 1"),
+        ({"precision/loss_scale": [4096] * 200, "grad/nonfinite": [4] * 200}, "nothing found"),
+    ],
+)
+def test_findings_give_their_evidence(columns, sentence):
+    assert sentence in diagnose(healthy() | columns)
+
+
+def test_incidents_are_summed_up_by_kind():
+    incidents = [{"step": step, "kind": "nonfinite", "message": f"NaN at {step}."} for step in (3, 8)]
+    assert diagnose({}, [], incidents=incidents).endswith("at steps 3, 8. The first: NaN at 3.")
+
+
+def train(before_step=None, limit=10.0):
+    callbacks = gk.GradClip(limit), gk.GradMonitor(), gk.LossMonitor(), gk.RunRecorder("out")
+    make_trainer(*callbacks, max_steps=60).fit(Regression(before_step))
+    return gk.load_run("out").diagnose()
+
+
+def test_real_runs():
+    def raise_rate(module, step):
+        if step == 29:  # the rate is noted once the closure has run, so this is the rate of step 29
+            module.trainer.optimizers[0].param_groups[0]["lr"] *= 100
+
+    def cut_off_body(module, step):
+        if step == 20:
+            for parameter in module.body.parameters():
+                parameter.register_hook(lambda gradient: gradient * 1e-9)
+
+    assert "nothing found" in train()
+    assert train(raise_rate).startswith("The learning rate rose 100× at step 29, from 0.02 to 2.")
+    assert "layer body vanished at step 20" in train(cut_off_body)
+    assert "Nearly every step is clipped: 100%" in train(limit=1e-3)
+    with pytest.raises(RuntimeError):
+        train(fail_at(7))
+    assert gk.load_run("out").diagnose() == "The run failed after step 6 with RuntimeError: out of luck"

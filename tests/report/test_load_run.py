@@ -1,0 +1,104 @@
+import math
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from lightning_gradkit import load_run
+from tests.report.runs import write_record
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "tests" / "samples" / "run_record_v1"
+
+
+def test_the_version_1_sample_opens():
+    """The first attempt failed at step 5, and the second resumed from step 4 with a loss of 2."""
+    run = load_run(SAMPLE)
+    assert run.metrics["loss/mean"].to_dict() == {0: 1, 1: 1, 2: 1, 3: 1, 4: 2, 5: 2}
+    assert run.incidents[["step", "kind"]].values.tolist() == [[1, "spike"]]
+    assert run.incidents["details"][0] == {"norm": math.inf, "layers": ["head"]}
+    assert list(run.attempts["status"]) == ["failed", "finished"]
+    assert run.ranks["wait_seconds"].tolist() == [0.5]
+
+
+def test_reading_needs_neither_torch_nor_lightning():
+    code = (
+        f"import sys, lightning_gradkit as gk; gk.load_run({str(SAMPLE)!r}).diagnose();"
+        "print(*{'torch', 'lightning', 'wandb', 'matplotlib'} & set(sys.modules))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == ""
+
+
+def test_a_record_cut_anywhere_gives_its_whole_rows():
+    file = write_record("out", range(3), {"loss/mean": [3, 2, 1]})
+    content = file.read_bytes()
+    ends = [content.index(b"}}", content.index(b'"step": %d, "time"' % step)) + 2 for step in range(3)]
+    for length in range(content.index(b"\n"), len(content) - 1, 5):
+        file.write_bytes(content[:length])
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            run = load_run("out")
+        assert (len(run.metrics), run.status) == (sum(end <= length for end in ends), "unfinished")
+
+
+@pytest.mark.parametrize("damage", [b"\0\0\0", b"[1]", b'{"type": "row"}', b'{"type": "row", "st'])
+def test_a_damaged_line_is_left_out_with_a_warning(damage):
+    file = write_record("out", range(3), {"loss/mean": [3, 2, 1]})
+    lines = file.read_bytes().split(b"\n")
+    file.write_bytes(b"\n".join([*lines[:4], damage, *lines[5:]]))
+    with pytest.warns(UserWarning, match="at line 5"):
+        assert load_run("out").metrics["loss/mean"].to_dict() == {0: 3, 2: 1}
+
+
+def test_a_record_that_passed_through_windows_opens():
+    file = write_record("out", range(2), {"loss/mean": [3, 2]})
+    file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_run("out").metrics["loss/mean"].tolist() == [3, 2]
+
+
+def test_rows_of_one_step_are_merged():
+    write_record("out", [4, 4, 9], {"loss/mean": [3, None, 2], "loss/validation": [None, 5, None]})
+    metrics = load_run("out").metrics
+    assert metrics["step"].tolist() == [4, 9]
+    assert metrics.loc[4, ["loss/mean", "loss/validation"]].tolist() == [3, 5]
+    assert math.isnan(metrics.loc[9, "loss/validation"])
+
+
+def test_a_renamed_folder_and_a_file_url_open(tmp_path):
+    shutil.move(write_record("out", [0], {"loss/mean": [3]}).parent, "bad night *")
+    assert len(load_run("bad night *").metrics) == len(load_run(f"file://{tmp_path}").metrics) == 1
+
+
+def test_a_newer_format_is_refused():
+    file = write_record("out", [0], {"loss/mean": [3]})
+    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match=r"version 2 .* Upgrade lightning-gradkit"):
+        load_run("out")
+
+
+def test_wrong_paths_name_the_cause():
+    Path("logs").mkdir()
+    Path("logs/metrics.csv").touch()
+    with pytest.raises(FileNotFoundError, match="typo does not exist"):
+        load_run("typo")
+    for path in ("logs", "logs/metrics.csv"):
+        with pytest.raises(FileNotFoundError, match=r"no run record .* RunRecorder"):
+            load_run(path)
+    with pytest.raises(ValueError, match="got None"):
+        load_run(None)
+    write_record("out", [], {}).write_text("")
+    with pytest.raises(ValueError, match="no readable header"):
+        load_run("out")
+
+
+@pytest.mark.parametrize(("library", "user"), [("pandas", "tables"), ("jinja2", "page")])
+def test_a_missing_library_names_the_extra(library, user, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    monkeypatch.delitem(sys.modules, f"lightning_gradkit.report.{user}", raising=False)
+    monkeypatch.delattr(f"lightning_gradkit.report.{user}", raising=False)
+    with pytest.raises(ImportError, match=rf"needs {library}.*lightning-gradkit\[report\]"):
+        load_run(SAMPLE).save_html("report.html")
