@@ -158,9 +158,7 @@ class RunRecorder(KitCallback):
             "local_copies": local_copies,
         }
         continues = {key: parent[key] for key in ("attempt", "folder")} if parent else None
-        self._writer = RecordWriter(
-            local, {"run": run, "attempt": attempt, "rank": rank, "parent": continues}
-        )
+        self._writer = RecordWriter(local, {"run": run, "attempt": attempt, "rank": rank, "parent": continues})
         if trainer.is_global_zero:
             self._write({"type": "start", "time": time.time(), "job": describe_job(trainer)})
         while self._early_lines:
@@ -174,9 +172,7 @@ class RunRecorder(KitCallback):
                 seconds=self.upload_seconds,
                 temporary=local != default_folder,
             )
-        if trainer.is_global_zero and all(
-            isinstance(c, RunRecorder) for c in callbacks_of(trainer, KitCallback)
-        ):
+        if trainer.is_global_zero and all(isinstance(c, RunRecorder) for c in callbacks_of(trainer, KitCallback)):
             warnings.warn(
                 "RunRecorder keeps what the kit's other callbacks measure, and this Trainer has none. Add "
                 "GradMonitor() and LossMonitor(), or use basic_callbacks().",

@@ -48,9 +48,7 @@ class WandbReporter(KitCallback):
         table_seconds: Least time between two uploads of the tables. They are also sent when training ends.
     """
 
-    def __init__(
-        self, *, alerts: bool = True, alert_seconds: float = 300.0, table_seconds: float = 300.0
-    ) -> None:
+    def __init__(self, *, alerts: bool = True, alert_seconds: float = 300.0, table_seconds: float = 300.0) -> None:
         super().__init__()
         self.alerts = arguments.flag("alerts", alerts)
         self.alert_seconds = arguments.number("alert_seconds", alert_seconds, at_least=0)
@@ -78,9 +76,7 @@ class WandbReporter(KitCallback):
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        self._logger = next(
-            (each for each in trainer.loggers if isinstance(each, pl.loggers.WandbLogger)), None
-        )
+        self._logger = next((each for each in trainer.loggers if isinstance(each, pl.loggers.WandbLogger)), None)
         if self._logger is None:
             warnings.warn(
                 "WandbReporter has nowhere to report, because the Trainer has no WandbLogger. Pass "
@@ -116,9 +112,7 @@ class WandbReporter(KitCallback):
             self._incidents.append([cells[column] for column in _INCIDENT_COLUMNS])
             self._counts[incident.kind] += 1
             count = self._counts[incident.kind]
-        text = (
-            f"Step {incident.step}, rank {incident.rank}: {incident.message} ({count} of this kind so far.)"
-        )
+        text = f"Step {incident.step}, rank {incident.rank}: {incident.message} ({count} of this kind so far.)"
         self._alert(logger, incident.kind, text, "WARN")
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:

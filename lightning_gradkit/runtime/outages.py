@@ -18,9 +18,7 @@ class tolerate_outage:
     def __enter__(self) -> "tolerate_outage":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
         if kind is None or not issubclass(kind, Exception):
             return False
         self.failed = issubclass(kind, (OSError, RuntimeError)) or kind.__module__ != "builtins"

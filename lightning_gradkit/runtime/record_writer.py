@@ -23,9 +23,7 @@ class RecordWriter:
     def __init__(self, folder: str, header: Mapping[str, Any]) -> None:
         self.folder = folder
         self._attempt, self._rank = header["attempt"], header["rank"]
-        self._header = record.encode(
-            {"type": "header", "format": record.FORMAT, "version": record.VERSION, **header}
-        )
+        self._header = record.encode({"type": "header", "format": record.FORMAT, "version": record.VERSION, **header})
         self._backlog: deque[bytes] = deque(maxlen=_BACKLOG_LINES)
         self._lock = threading.Lock()
         self._part = 0

@@ -1,9 +1,11 @@
 import errno
 import json
 import math
+import multiprocessing
 import os
 import pickle
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -146,6 +148,19 @@ def test_every_row_is_on_disk_while_the_run_goes_on(monkeypatch):
 
     fit(13, Probe(), recorder, model=Regression(look))
     assert len(contents("out")) > 2
+
+
+def test_a_killed_run_keeps_every_row_and_a_resume_continues_it():
+    model = Regression(lambda module, step: step == 6 and os.kill(os.getpid(), signal.SIGKILL))
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: fit(9, Probe(1.0), RunRecorder("out"), model=model, save_every=4), daemon=True
+    )
+    process.start()
+    process.join(60)
+    assert process.exitcode == -signal.SIGKILL
+    assert (values("out"), load_run("out").status) == (spans((1.0, 6)), "unfinished")
+    fit(9, Probe(2.0), RunRecorder("out"), resume=4)
+    assert values("out") == spans((1.0, 4), (2.0, 9))
 
 
 def test_an_interruption_is_no_failure():

@@ -94,9 +94,7 @@ def test_steps_replayed_after_a_resume_are_kept(tmp_path):
     fit(6, Probe(1.0, [1, 5]), WandbReporter(alerts="false"), logger=logger, save_every=4)
     fit(7, Probe(2.0, [6]), WandbReporter(alerts=False), logger=logger, resume=4)
     run = Finished(logger)
-    rows = [
-        (row["trainer/global_step"], row["loss/mean"]) for row in run.items("history") if "loss/mean" in row
-    ]
+    rows = [(row["trainer/global_step"], row["loss/mean"]) for row in run.items("history") if "loss/mean" in row]
     assert rows == [(step, 1.0) for step in range(6)] + [(step, 2.0) for step in (4, 5, 6)]
     assert [row["step"] for row in run.table("incidents/table")] == [1, 6]
     assert not run.of("alert")

@@ -1,0 +1,82 @@
+"""Ready-made lists of callbacks. They are disjoint, so they concatenate."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .callbacks.data_wait_monitor import DataWaitMonitor
+from .callbacks.delayed_compile import DelayedCompile
+from .callbacks.device_monitor import DeviceMonitor
+from .callbacks.grad_clip import GradClip
+from .callbacks.grad_monitor import GradMonitor
+from .callbacks.heartbeat import Heartbeat
+from .callbacks.loss_monitor import LossMonitor
+from .callbacks.manual_gc import ManualGC
+from .callbacks.nonfinite_guard import NonFiniteGuard
+from .callbacks.run_recorder import RunRecorder
+from .callbacks.speed_monitor import SpeedMonitor
+from .callbacks.wandb_reporter import WandbReporter
+from .runtime.framework import pl
+
+
+def basic_callbacks(
+    *,
+    max_norm: float | None = 1.0,
+    dirpath: str | os.PathLike[str] | None = None,
+    log_every_n_steps: int | None = None,
+    group_by: Callable[[Any], Any] | None = None,
+    count_samples: Callable[[Any], int] | None = None,
+    count_tokens: Callable[[Any], int | Tensor] | None = None,
+    stall_seconds: float | None = None,
+    compile_target: str | None = None,
+) -> list[pl.Callback]:
+    """Clipping, the non-finite guard, the monitors, a heartbeat, manual GC and the run record.
+
+    Args:
+        max_norm: For GradClip. None leaves it out, to make room for another clipper.
+        dirpath: Where the record and the heartbeat go. The Trainer's log directory by default.
+        log_every_n_steps: For all of them. The Trainer's by default.
+        group_by: For LossMonitor.
+        count_samples: For LossMonitor and SpeedMonitor.
+        count_tokens: For SpeedMonitor.
+        stall_seconds: For Heartbeat.
+        compile_target: Adds a DelayedCompile of this submodule or method.
+    """
+    every = log_every_n_steps
+    return [
+        *([] if max_norm is None else [GradClip(max_norm, log_every_n_steps=every)]),
+        NonFiniteGuard(log_every_n_steps=every),
+        GradMonitor(log_every_n_steps=every),
+        LossMonitor(group_by=group_by, count_samples=count_samples, log_every_n_steps=every),
+        SpeedMonitor(count_samples=count_samples, count_tokens=count_tokens, log_every_n_steps=every),
+        DeviceMonitor(log_every_n_steps=every),
+        Heartbeat(dirpath, stall_seconds=stall_seconds),
+        ManualGC(),
+        RunRecorder(dirpath),
+        *([] if compile_target is None else [DelayedCompile(compile_target)]),
+    ]
+
+
+def recovery_callbacks() -> list[pl.Callback]:
+    """SpikeGuard, which skips a step with an outsized gradient, and Rollback, for when that is not enough."""
+    from .callbacks.rollback import Rollback
+    from .callbacks.spike_guard import SpikeGuard
+
+    return [SpikeGuard(), Rollback()]
+
+
+def speed_callbacks(*, log_every_n_steps: int | None = None) -> list[pl.Callback]:
+    """DataWaitMonitor, which tells whether the loader holds the run up."""
+    return [DataWaitMonitor(log_every_n_steps=log_every_n_steps)]
+
+
+def wandb_callbacks(
+    *, log_every_n_steps: int | None = None, group_by: Callable[[Any], Any] | None = None
+) -> list[pl.Callback]:
+    """WandbReporter, and a LossMonitor whose ``long/`` keys cover ten times ``log_every_n_steps``."""
+    return [
+        WandbReporter(),
+        LossMonitor(prefix="long", window_multiple=10, group_by=group_by, log_every_n_steps=log_every_n_steps),
+    ]

@@ -1,0 +1,82 @@
+"""The private accesses of the run-health callbacks, each with its reason."""
+
+import functools
+import multiprocessing.util
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .framework import pl
+
+_Hook = Callable[[], None]
+
+
+def shadow(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    """Put ``value`` in front of an attribute of one object, until ``undo`` closes."""
+    own = vars(owner)
+    if name in own:
+        undo.callback(own.__setitem__, name, own[name])
+    else:
+        undo.callback(own.pop, name, None)
+    own[name] = value
+
+
+def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opened: _Hook, undo: ExitStack) -> None:
+    """Call ``enter`` and ``leave`` round all work of the training loader. The calls can nest.
+
+    ``opened`` follows the opening of each epoch.
+
+    No callback hook brackets it: between two batches also lie checkpoints, loggers and the progress bar. The
+    loop tells its profiler about each ``next``, and makes each later epoch's iterator in ``on_run_start``.
+    """
+    loop = trainer.fit_loop.epoch_loop
+
+    def in_turn(first: _Hook, second: _Hook) -> _Hook:
+        def both() -> None:
+            first()
+            second()
+
+        return both
+
+    start_epoch = loop.on_run_start
+
+    @functools.wraps(start_epoch)
+    def timed_start(*args: Any, **kwargs: Any) -> None:
+        enter()
+        try:
+            start_epoch(*args, **kwargs)
+        finally:
+            leave()
+        opened()
+
+    shadow(loop, "_on_before_fetch", in_turn(loop._on_before_fetch, enter), undo)
+    shadow(loop, "_on_after_fetch", in_turn(leave, loop._on_after_fetch), undo)
+    shadow(loop, "on_run_start", timed_start, undo)
+
+
+def checkpoint_is_due(trainer: pl.Trainer) -> bool:
+    """Whether a ModelCheckpoint saves by step count after this batch. Its interval has no public name."""
+    intervals = (getattr(callback, "_every_n_train_steps", 0) for callback in trainer.checkpoint_callbacks)
+    return any(interval and trainer.global_step % interval == 0 for interval in intervals)
+
+
+def after_worker_fork(owner: Any, function: Callable[[Any], None]) -> None:
+    """Call ``function(owner)`` in each forked worker, for as long as ``owner`` lives.
+
+    The documented ``os.register_at_fork`` cannot be undone.
+    """
+    multiprocessing.util.register_after_fork(owner, function)
+
+
+def thread_frames() -> dict[int, FrameType]:
+    """faulthandler, the public way, needs a real file descriptor and does not name the threads."""
+    return sys._current_frames()
+
+
+def nvml_index(device: torch.device) -> int:
+    """The physical index behind CUDA_VISIBLE_DEVICES, for releases of torch that give no device UUID."""
+    return torch.cuda._get_nvml_device_index(device)

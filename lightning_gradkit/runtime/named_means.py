@@ -1,0 +1,108 @@
+"""Weighted means of named scalars, where each rank may see other names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from ..core.devices import read_scalars, upload, wide_dtype
+
+_FOLD_EVERY = 64
+
+
+class Totals(NamedTuple):
+    """The state of a ``FiniteMean``, on the host."""
+
+    total: float = 0.0
+    weight: float = 0.0
+    nonfinite: float = 0.0
+    largest: float = -math.inf
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.weight if self.weight else math.nan
+
+    @property
+    def maximum(self) -> float:
+        return self.largest if self.weight else math.nan
+
+    def plus(self, other: "Totals") -> "Totals":
+        sums = (ours + theirs for ours, theirs in zip(self[:3], other[:3], strict=True))
+        return Totals(*sums, max(self.largest, other.largest))  # type: ignore[call-arg]
+
+
+def merge(parts: Iterable[Mapping[str, Totals]]) -> dict[str, Totals]:
+    merged: dict[str, Totals] = {}
+    for part in parts:
+        for name, totals in part.items():
+            merged[name] = merged.get(name, Totals()).plus(totals)
+    return merged
+
+
+class FiniteMean(Metric):
+    """Like ``MeanMetric``, which waits for the device at each update and lets infinities in.
+
+    It does not sync: that would hang as soon as one rank has a name that another lacks.
+    """
+
+    full_state_update = False
+    total: Tensor
+    weight: Tensor
+    nonfinite: Tensor
+    largest: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(sync_on_compute=False)
+        for name, start in Totals()._asdict().items():
+            default = torch.full((), start, dtype=wide_dtype(device), device=device)
+            self.add_state(name, default, dist_reduce_fx="max" if name == "largest" else "sum")
+
+    def update(self, values: Tensor, weights: Tensor) -> None:
+        finite = values.isfinite()
+        self.total = self.total + (values * weights).where(finite, 0).sum()
+        self.weight = self.weight + weights.where(finite, 0).sum()
+        self.nonfinite = self.nonfinite + (~finite).sum()
+        self.largest = self.largest.maximum(values.where(finite, -math.inf).amax())
+
+    def compute(self) -> Tensor:
+        return self.total / self.weight
+
+
+class NamedMeans:
+    """One ``FiniteMean`` a name. Values wait in short lists, so that ``add`` launches no kernel."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[tuple[str, torch.device], FiniteMean] = {}
+        self._waiting: dict[tuple[str, torch.device], list[tuple[Tensor, float]]] = defaultdict(list)
+
+    def add(self, name: str, value: Tensor, weight: float = 1.0) -> None:
+        """``value`` is a scalar that nobody changes afterwards."""
+        key = (name, value.device)
+        self._waiting[key].append((value, weight))
+        if len(self._waiting[key]) >= _FOLD_EVERY:
+            self._fold(key)
+
+    def read(self) -> dict[str, Totals]:
+        """This rank's totals since the last ``pop``, in one transfer."""
+        for key in list(self._waiting):
+            self._fold(key)
+        used = [(name, metric) for (name, _), metric in self._metrics.items() if metric.update_called]
+        values = iter(read_scalars([getattr(metric, f) for _, metric in used for f in Totals._fields]))
+        return merge({name: Totals(*(next(values) for _ in Totals._fields))} for name, _ in used)
+
+    def pop(self) -> dict[str, Totals]:
+        totals = self.read()
+        for metric in self._metrics.values():
+            metric.reset()
+        return totals
+
+    def _fold(self, key: tuple[str, torch.device]) -> None:
+        values, weights = zip(*self._waiting.pop(key), strict=True)
+        device, dtype = key[1], wide_dtype(key[1])
+        if key not in self._metrics:
+            self._metrics[key] = FiniteMean(device)
+        self._metrics[key].update(torch.stack(values).to(dtype), upload(weights, dtype, device))
