@@ -8,8 +8,7 @@ import time
 import traceback
 from typing import Any
 
-from fsspec import get_filesystem_class
-from fsspec.core import split_protocol, url_to_fs
+from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from ..core import arguments
@@ -20,17 +19,18 @@ from ..runtime.framework import pl
 from ..runtime.incidents import log
 from ..runtime.job import is_interruption
 from ..runtime.outages import tolerate_outage
-from ..runtime.paths import absolute, run_directory
+from ..runtime.paths import checked_dirpath, join, run_directory
+from ..runtime.record import without_secrets
 
 FORMAT_VERSION = 1
 _START_UP_SECONDS = 600.0  # loading a model and its data makes no progress that a callback could see
 _PATIENCE_SECONDS = 10.0  # for a disk or bucket that hangs
 
 
-def _replace(url: str, text: str) -> bool:
+def _replace(directory: str, name: str, text: str) -> bool:
     """Readers see the old text or the new; an object store does that by itself. Returns whether it worked."""
-    with tolerate_outage(f"Writing {os.path.basename(url)}") as outage:
-        filesystem, path = url_to_fs(url)
+    with tolerate_outage(f"Writing {name}") as outage:
+        filesystem, path = url_to_fs(join(directory, name))
         data = text.encode(errors="backslashreplace")
         if isinstance(filesystem, LocalFileSystem):
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -55,13 +55,16 @@ class _Pulse:
     """The threads of one ``fit``. The watchdog has its own, because a dead disk may be what stalls the run."""
 
     def __init__(self, owner: "Heartbeat", trainer: pl.Trainer, directory: str) -> None:
-        self.owner, self.trainer, self.directory = owner, trainer, directory.rstrip("/")
+        self.owner, self.trainer, self.directory = owner, trainer, directory
         self.stopped, self.wake = threading.Event(), threading.Event()
         self.error: str | None = None
         self.mark("starting")
         self.stalled_at: object = None
         self.written: dict[str, Any] = {}
-        self.write()
+        if "://" in directory:  # a bucket that hangs must not hold up the start
+            self.wake.set()
+        else:
+            self.write()
         jobs = [self.keep_writing] if owner.stall_seconds is None else [self.keep_writing, self.watch]
         self.threads = [threading.Thread(target=job, name="gradkit-heartbeat", daemon=True) for job in jobs]
         for thread in self.threads:
@@ -89,7 +92,7 @@ class _Pulse:
         status = self.status()
         if status != self.written:  # without progress the file must go stale
             name = f"heartbeat_rank{status['rank']}.json" if status["rank"] else "heartbeat.json"
-            if _replace(f"{self.directory}/{name}", json.dumps(status) + "\n"):
+            if _replace(self.directory, name, json.dumps(status) + "\n"):
                 self.written = status
 
     def keep_writing(self) -> None:
@@ -117,7 +120,7 @@ class _Pulse:
         log.warning("gradkit: the threads of rank %d are here:\n%s", rank, stacks)
         message = f"Rank {rank} has made no progress for {idle:.3g} s while {state}. Its stacks are in {name}."
         self.owner.report(self.trainer, "stall", message, local=True, seconds=idle, state=state, stacks=name)
-        _replace(f"{self.directory}/{name}", f"{message}\n\n{stacks}")
+        _replace(self.directory, name, f"{message}\n\n{stacks}")
 
     def stop(self, exception: BaseException | None) -> None:
         if exception is None:
@@ -151,11 +154,7 @@ class Heartbeat(KitCallback):
         stall_seconds: float | None = None,
     ) -> None:
         super().__init__()
-        if dirpath is not None and not (isinstance(dirpath, (str, os.PathLike)) and os.fspath(dirpath)):
-            raise ValueError(f"dirpath must be a directory or a URL, got {dirpath!r}.")
-        self.dirpath = None if dirpath is None else absolute(dirpath)
-        if self.dirpath is not None:
-            get_filesystem_class(split_protocol(self.dirpath.split("::")[-1])[0] or "file")  # names a missing package
+        self.dirpath = checked_dirpath(dirpath)
         self.interval_seconds = arguments.number("interval_seconds", interval_seconds, above=0, at_most=86_400)
         self.stall_seconds = (
             None if stall_seconds is None else arguments.number("stall_seconds", stall_seconds, above=0)
@@ -166,9 +165,11 @@ class Heartbeat(KitCallback):
         return {**vars(self), "_pulse": None}
 
     def identity(self) -> dict[str, Any]:
-        return {} if self.dirpath is None else {"dirpath": self.dirpath}
+        return {} if self.dirpath is None else {"dirpath": without_secrets(self.dirpath)}
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
         # Only rank 0 knows the logger's version. Nothing after this point needs the other ranks.
         directory = self.dirpath or trainer.strategy.broadcast(run_directory(trainer) if trainer.is_global_zero else "")
         self._pulse = _Pulse(self, trainer, directory)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core import arguments
+from ..core import arguments, devices
 from ..core.batch_size import function_of_batch, sample_count
-from ..core.devices import wide_dtype
 from ..runtime import compat
 from ..runtime.callback import KitCallback, Metrics, callbacks_of, publish
 from ..runtime.compat_health import checkpoint_is_due
@@ -24,17 +24,21 @@ from ..runtime.rank_reports import gather_reports, ranks_per_batch
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point())
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and value.is_floating_point()
+    return isinstance(value, (float, np.floating))
 
 
-def _mean_of(value: Any) -> Tensor:
+def _mean_of(value: Any) -> Tensor | float:
     """A scalar of our own: the model may reuse its tensor, or keep a graph on it."""
     if not isinstance(value, Tensor):
-        return torch.as_tensor(value, dtype=torch.float64, device="cpu").mean()
+        return torch.as_tensor(value, dtype=torch.float64, device="cpu").mean().item()
+    if type(value) is Tensor and value.ndim == 0 and devices.is_host(value.device):
+        return value.item()  # several times cheaper than a tensor operation
     value = value.detach()
     if hasattr(value, "full_tensor"):
         value = value.full_tensor()
-    return value.mean(dtype=wide_dtype(value.device))
+    return value.mean(dtype=devices.wide_dtype(value.device))
 
 
 class LossMonitor(KitCallback):

@@ -10,15 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import fsspec
-
 from ..core import arguments
 from ..runtime import compat, record
 from ..runtime.callback import KitCallback, callbacks_of
 from ..runtime.framework import pl
 from ..runtime.incidents import Incident
 from ..runtime.job import describe_job, is_interruption, rank_table
-from ..runtime.paths import absolute, run_directory
+from ..runtime.paths import checked_dirpath, join, run_directory
 from ..runtime.record_uploader import RecordUploader
 from ..runtime.record_writer import RecordWriter
 
@@ -48,11 +46,7 @@ class RunRecorder(KitCallback):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        if not (dirpath is None or (isinstance(dirpath, (str, os.PathLike)) and os.fspath(dirpath))):
-            raise ValueError(f"dirpath must be a path, a URL or None, got {dirpath!r}.")
-        self.dirpath = None if dirpath is None else _resolve(dirpath)
-        if self.dirpath is not None and os.path.isfile(self.dirpath):
-            raise ValueError(f"dirpath must be a folder, but {self.dirpath} is a file.")
+        self.dirpath = checked_dirpath(dirpath)
         self.upload_seconds = arguments.number("upload_seconds", upload_seconds, above=0, at_most=86_400)
         self.storage_options = dict(storage_options or {})
         self._state: dict[str, Any] = {}  # names the attempt that the next one continues
@@ -141,11 +135,11 @@ class RunRecorder(KitCallback):
             return
         # Once per fit: a rank that stalls must already know where to say so.
         attempt, parent, log_directory = trainer.strategy.broadcast(
-            (record.new_name(), self._state, _resolve(run_directory(trainer)))
+            (record.new_name(), self._state, run_directory(trainer))
         )
         run, rank = parent.get("run", attempt), trainer.global_rank
-        default_folder = _join(_join(log_directory, record.SUBFOLDER), run)
-        folder = local = default_folder if self.dirpath is None else _join(self.dirpath, run)
+        default_folder = join(log_directory, record.SUBFOLDER, run)
+        folder = local = default_folder if self.dirpath is None else join(self.dirpath, run)
         local_copies = []
         if "://" in folder:
             local = _local_copy(default_folder)
@@ -178,20 +172,6 @@ class RunRecorder(KitCallback):
                 "GradMonitor() and LossMonitor(), or use basic_callbacks().",
                 stacklevel=2,
             )
-
-
-def _resolve(location: str | os.PathLike) -> str:
-    """An absolute local path, or a URL that fsspec can serve."""
-    text = absolute(location)
-    record.check_protocol(text)
-    return fsspec.core.strip_protocol(text) if text.startswith(("file://", "local://")) else text
-
-
-def _join(location: str, name: str) -> str:
-    if "://" not in location:
-        return os.path.join(location, name)
-    base, mark, query = location.partition("?")
-    return f"{base.removesuffix('/')}/{name}{mark}{query}"
 
 
 def _local_copy(preferred: str) -> str:

@@ -25,6 +25,20 @@ def shadow(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
     own[name] = value
 
 
+def _in_turn(first: _Hook, second: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return second(*args, **kwargs)
+
+    return both
+
+
+def watch_checkpoints(trainer: pl.Trainer, begin: _Hook, undo: ExitStack) -> None:
+    """Call ``begin`` before each checkpoint is put together. ``on_save_checkpoint`` misses those of weights only."""
+    connector = trainer._checkpoint_connector
+    shadow(connector, "dump_checkpoint", _in_turn(begin, connector.dump_checkpoint), undo)
+
+
 def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opened: _Hook, undo: ExitStack) -> None:
     """Call ``enter`` and ``leave`` round all work of the training loader. The calls can nest.
 
@@ -34,14 +48,6 @@ def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opene
     loop tells its profiler about each ``next``, and makes each later epoch's iterator in ``on_run_start``.
     """
     loop = trainer.fit_loop.epoch_loop
-
-    def in_turn(first: _Hook, second: _Hook) -> _Hook:
-        def both() -> None:
-            first()
-            second()
-
-        return both
-
     start_epoch = loop.on_run_start
 
     @functools.wraps(start_epoch)
@@ -53,8 +59,8 @@ def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opene
             leave()
         opened()
 
-    shadow(loop, "_on_before_fetch", in_turn(loop._on_before_fetch, enter), undo)
-    shadow(loop, "_on_after_fetch", in_turn(leave, loop._on_after_fetch), undo)
+    shadow(loop, "_on_before_fetch", _in_turn(loop._on_before_fetch, enter), undo)
+    shadow(loop, "_on_after_fetch", _in_turn(leave, loop._on_after_fetch), undo)
     shadow(loop, "on_run_start", timed_start, undo)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.optim import LBFGS
 
 from . import compat
@@ -50,6 +50,10 @@ def ask_for_norms(trainer: Any, pl_module: pl.LightningModule, undo: ExitStack) 
 def _label(value: Any) -> str | None:
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, Size):
+        return "x".join(map(str, value)) or "scalar"
+    if isinstance(value, tuple) and len({type(item) for item in value}) > 1:  # one kind in parts: ("image", 256)
+        return "_".join(str(_label(item)) for item in value)
     if isinstance(value, (list, tuple)):  # one per sample, as the default collate function leaves them
         labels = {_label(item) for item in value}
         return "mixed" if len(labels) > 1 else next(iter(labels), None)

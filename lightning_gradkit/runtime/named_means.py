@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from ..core.devices import read_scalars, upload, wide_dtype
 
 _FOLD_EVERY = 64
+_Key = tuple[str, torch.device | None]  # None for Python numbers
 
 
 class Totals(NamedTuple):
@@ -76,12 +77,12 @@ class NamedMeans:
     """One ``FiniteMean`` a name. Values wait in short lists, so that ``add`` launches no kernel."""
 
     def __init__(self) -> None:
-        self._metrics: dict[tuple[str, torch.device], FiniteMean] = {}
-        self._waiting: dict[tuple[str, torch.device], list[tuple[Tensor, float]]] = defaultdict(list)
+        self._metrics: dict[_Key, FiniteMean] = {}
+        self._waiting: dict[_Key, list[tuple[Any, float]]] = defaultdict(list)
 
-    def add(self, name: str, value: Tensor, weight: float = 1.0) -> None:
+    def add(self, name: str, value: Tensor | float, weight: float = 1.0) -> None:
         """``value`` is a scalar that nobody changes afterwards."""
-        key = (name, value.device)
+        key = (name, value.device if isinstance(value, Tensor) else None)
         self._waiting[key].append((value, weight))
         if len(self._waiting[key]) >= _FOLD_EVERY:
             self._fold(key)
@@ -100,9 +101,11 @@ class NamedMeans:
             metric.reset()
         return totals
 
-    def _fold(self, key: tuple[str, torch.device]) -> None:
+    def _fold(self, key: _Key) -> None:
         values, weights = zip(*self._waiting.pop(key), strict=True)
-        device, dtype = key[1], wide_dtype(key[1])
+        device = key[1] or torch.device("cpu")
+        dtype = wide_dtype(device)
+        stacked = upload(values, dtype, device) if key[1] is None else torch.stack(values).to(dtype)
         if key not in self._metrics:
             self._metrics[key] = FiniteMean(device)
-        self._metrics[key].update(torch.stack(values).to(dtype), upload(weights, dtype, device))
+        self._metrics[key].update(stacked, upload(weights, dtype, device))

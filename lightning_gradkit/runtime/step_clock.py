@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .callback import KitCallback, callbacks_of
-from .compat_health import watch_training_loader
+from .compat_health import watch_checkpoints, watch_training_loader
 from .framework import pl
 
 
@@ -48,6 +48,7 @@ class TimedCallback(KitCallback):
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._reset_clock()
         watch_training_loader(trainer, self._enter_loader, self._leave_loader, self._epoch_opened, self._undo)
+        watch_checkpoints(trainer, lambda: self._stop(trainer), self._undo)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._undo.close()
@@ -75,11 +76,6 @@ class TimedCallback(KitCallback):
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._stop(trainer)
 
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        self._stop(trainer)
-
     def _reset_clock(self) -> None:
         self._since: float | None = None
         self._carried = self._wait = self._backlog = self._asked = 0.0
@@ -93,7 +89,7 @@ class TimedCallback(KitCallback):
     def _stop(self, trainer: pl.Trainer) -> None:
         if self._since is None or not self._prepared or trainer.interrupted:
             return
-        # These hooks come after the work has begun (the state dict, the validation workers), so the time since
+        # Other work may have begun before this hook (starting the validation workers, say), so the time since
         # the last batch is dropped. What the device still has to do belongs to training.
         start = time.perf_counter()
         if wait_for_device(trainer):

@@ -118,6 +118,11 @@ def test_an_unwritable_place_warns_and_training_goes_on():
 def test_a_url_and_pickling_while_it_runs(tmp_path):
     url = f"memory://{tmp_path.name}"
     callback = gk.Heartbeat(url)
-    make_trainer(callback).fit(Scripted(lambda _: pickle.dumps(callback)), losses(1))
+
+    def step(model):
+        model.on_step = None  # Lightning ties the module to each callback
+        assert pickle.loads(pickle.dumps(callback)).dirpath == url
+
+    make_trainer(callback).fit(Scripted(step), losses(1))
     with fsspec.open(f"{url}/heartbeat.json") as file:
         assert json.load(file)["state"] == "finished"

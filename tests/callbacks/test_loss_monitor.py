@@ -24,7 +24,7 @@ def fit(data, *callbacks, model=None, validation=None, **options):
     return trainer.logger
 
 
-def test_windows_leave_out_and_count_nonfinite_losses():
+def test_windows_leave_out_and_count_nonfinite_losses(either_path):
     log = fit(losses(1, NAN, 5, INF, NAN, -INF, -2), gk.LossMonitor(), log_every_n_steps=3)
     assert [row["step"] for row in log.rows] == [2, 5, 6]
     assert [row.get("loss/mean") for row in log.rows] == [3, None, -2]
@@ -43,7 +43,7 @@ def test_accumulation_does_not_shrink_the_loss(plugins):
 class WithOutputs(Scripted):
     def training_step(self, batch):
         loss = self.loss(batch)
-        return {"loss": loss, "kl": loss * 2, "beta": 0.5, "each": batch["loss"] * 3, "note": "text"}
+        return {"loss": loss, "kl": loss * 2, "beta": np.float32(0.5), "each": batch["loss"] * 3, "note": "text"}
 
 
 def test_scalar_outputs_are_found_and_not_multiplied_by_the_accumulation():
@@ -59,7 +59,7 @@ def test_named_outputs_are_the_only_ones_and_a_wrong_name_warns():
     assert "loss/kl/mean" not in row
 
 
-def test_an_output_that_the_model_overwrites_is_averaged_as_it_was():
+def test_an_output_that_the_model_overwrites_is_averaged_as_it_was(either_path):
     class Reusing(Scripted):
         kept = torch.zeros((), dtype=torch.float64)
 
@@ -129,6 +129,14 @@ def test_an_accumulated_step_counts_for_each_kind_by_its_batches():
     options = {"accumulate_grad_batches": 2, "log_every_n_steps": 2}
     (row,) = fit(loader(data), gk.LossMonitor(group_by=kind_of), **options).rows
     assert (row["grad/kind/a/norm"], row["grad/kind/b/norm"]) == pytest.approx((4, 8))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(torch.Size([3, 64]), "3x64"), (("image", 256), "image_256"), (("a/b", "a/b"), "a_b")]
+)
+def test_shapes_and_pairs_are_kinds_of_their_own(kind, name):
+    (row,) = fit(losses(3), gk.LossMonitor(group_by=lambda batch: kind)).rows
+    assert row[f"loss/kind/{name}/mean"] == 3
 
 
 def test_endless_kinds_do_not_make_endless_keys():

@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from moto.server import ThreadedMotoServer
 
-from lightning_gradkit import RunRecorder, load_run
+from lightning_gradkit import Heartbeat, RunRecorder, load_run
 from lightning_gradkit.runtime import record_uploader
 from tests.callbacks.test_run_recorder import fit, spans, values
 from tests.report.runs import Probe, Regression
@@ -116,6 +116,13 @@ def test_a_hanging_bucket_holds_up_neither_training_nor_its_end(bucket, monkeypa
     bucket.unblocked.set()
     for thread in uploaders():
         thread.join()
+
+
+def test_a_hanging_bucket_does_not_keep_a_heartbeat_from_starting(bucket):
+    bucket.unblocked.clear()
+    fit(2, Heartbeat("flaky://runs"), model=Regression(lambda *_: bucket.unblocked.set()))
+    assert threading.main_thread() not in bucket.uploads
+    assert b'"finished"' in bucket().cat_file("flaky://runs/heartbeat.json")
 
 
 def test_a_remote_log_directory_leaves_no_local_files(bucket, monkeypatch, tmp_path):

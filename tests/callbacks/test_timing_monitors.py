@@ -36,8 +36,8 @@ def test_warmup_is_printed_and_left_out(clock, capsys):
     assert "step 1: 20.000 s" in printed
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_the_loader_counts_and_validation_and_checkpoints_do_not(clock, accumulation):
+@pytest.mark.parametrize(("accumulation", "weights_only"), [(1, False), (2, False), (1, True)])
+def test_the_loader_counts_and_validation_and_checkpoints_do_not(clock, accumulation, weights_only):
     class Model(Scripted):
         on_train_epoch_end = on_train_epoch_start = clock.taking(500)
 
@@ -48,7 +48,7 @@ def test_the_loader_counts_and_validation_and_checkpoints_do_not(clock, accumula
     trainer = make_trainer(
         gk.SpeedMonitor(warmup_steps=0),
         gk.DataWaitMonitor(),
-        pl.callbacks.ModelCheckpoint(every_n_train_steps=2),
+        pl.callbacks.ModelCheckpoint(every_n_train_steps=2, save_weights_only=weights_only),
         plugins=[slow_disk(clock)],
         enable_checkpointing=True,
         max_epochs=2,
@@ -123,10 +123,11 @@ def test_a_step_with_a_checkpoint_inside_is_left_out(clock):
 
 def test_the_loop_is_left_as_it_was_after_a_failure():
     trainer = make_trainer(gk.SpeedMonitor(), gk.DataWaitMonitor())
-    before = set(vars(trainer.fit_loop.epoch_loop))
+    watched = trainer.fit_loop.epoch_loop, trainer._checkpoint_connector
+    before = [set(vars(part)) for part in watched]
     with pytest.raises(ZeroDivisionError):
         trainer.fit(Scripted(lambda _: 1 / 0), losses(1))
-    assert set(vars(trainer.fit_loop.epoch_loop)) == before
+    assert [set(vars(part)) for part in watched] == before
 
 
 @pytest.mark.gpu

@@ -56,14 +56,14 @@ def test_a_checkpoint_inside_a_window_keeps_every_ranks_part(two_ranks, when):
     def run():
         data = loader([batch(1)] * 3 if dist.get_rank() == 0 else [batch(x, 7) for x in (9, math.nan, 4)])
         saver = pl.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
-        whole = ddp_trainer(gk.LossMonitor(), saver, max_steps=6, log_every_n_steps=6, enable_checkpointing=True)
+        whole = ddp_trainer(gk.LossMonitor(), saver, max_epochs=2, log_every_n_steps=6, enable_checkpointing=True)
         whole.fit(Scripted(), data)
-        resumed = ddp_trainer(gk.LossMonitor(), max_steps=6, log_every_n_steps=6)
+        resumed = ddp_trainer(gk.LossMonitor(), max_epochs=2, log_every_n_steps=6)
         resumed.fit(Scripted(), data, ckpt_path="saved/step=3.ckpt")
         return whole.logger.rows, resumed.logger.rows
 
     (whole,), (resumed,) = two_ranks.run(run)[0]
-    assert whole | {"epoch": 0} == resumed | {"epoch": 0}
+    assert whole == resumed
     assert (whole["loss/mean"], whole["loss/nonfinite"], whole["data/samples_seen"]) == (3.2, 2, 54)
 
 

@@ -57,7 +57,7 @@ class Clock:
         return self.now
 
     def taking(self, seconds):
-        def advance(*_):
+        def advance(*_, **__):
             self.now += seconds
 
         return advance

@@ -1,0 +1,149 @@
+"""What the presets add to a step of the demo's model, beside Lightning's own tools for the same numbers.
+
+python benchmarks/overhead.py [--rounds 20] [--threads 1]
+python benchmarks/overhead.py --memory [--steps 20000]
+
+Each contender trains in a process of its own, because garbage collection is a setting of the process. They take
+turns, a few steps at a time, so that a slow spell of the machine falls on all of them alike.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+
+import lightning.pytorch as pl
+import psutil
+import torch
+from lightning.pytorch.utilities import grad_norm
+
+import lightning_gradkit as gk
+from lightning_gradkit.demo.data import loaders, read_text
+from lightning_gradkit.demo.model import ByteTransformer
+
+LOG_EVERY = 50  # the Trainer's default
+TURN = 5
+
+
+class LogNorms(pl.Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        pl_module.log_dict(grad_norm(pl_module, 2))
+
+
+def clip_only():
+    return [], 1.0
+
+
+def presets():
+    return [*gk.basic_callbacks(), *gk.speed_callbacks()], None
+
+
+def stock():
+    throughput = pl.callbacks.ThroughputMonitor(lambda batch: len(batch[0]))
+    return [LogNorms(), throughput, pl.callbacks.DeviceStatsMonitor(cpu_stats=True)], 1.0
+
+
+CONTENDERS = {
+    "gradient_clip_val=1.0": clip_only,
+    "the same again (noise)": clip_only,
+    "basic + speed presets": presets,
+    "stock equivalent": stock,
+}
+
+
+def fit(contender, extra, model, steps, batch_size=16):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    callbacks, clip = contender()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            callbacks=[*callbacks, extra],
+            gradient_clip_val=clip,
+            logger=pl.loggers.CSVLogger(folder),
+            log_every_n_steps=LOG_EVERY,
+            max_epochs=1,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(model, loaders(read_text(), steps, batch_size=batch_size)[0])
+
+
+class TakeTurns(pl.Callback):
+    """Sends the time of each turn, with all that lies between its batches, and waits for the next."""
+
+    def __init__(self, pipe):
+        self.pipe, self.start = pipe, time.perf_counter()
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if batch_idx % TURN == 0:
+            self.pipe.send(time.perf_counter() - self.start)
+            self.pipe.recv()
+            self.start = time.perf_counter()
+
+
+def contend(contender, pipe, steps, threads):
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    with open(os.devnull, "w") as sys.stdout:
+        fit(contender, TakeTurns(pipe), ByteTransformer(), steps + 1)
+
+
+def compare(rounds, threads):
+    """A round is one logging interval, so that each holds one row. The first is warm-up."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pipes, processes = {}, []
+    for name, contender in CONTENDERS.items():
+        pipes[name], theirs = context.Pipe()
+        processes.append(context.Process(target=contend, args=(contender, theirs, (rounds + 1) * LOG_EVERY, threads)))
+        processes[-1].start()
+        theirs.close()
+        pipes[name].recv()
+    seconds = {name: [0.0] * (rounds + 1) for name in pipes}
+    for step in range(0, (rounds + 1) * LOG_EVERY, TURN):
+        for name, pipe in pipes.items():
+            pipe.send(None)
+            seconds[name][step // LOG_EVERY] += pipe.recv()
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(None)
+        process.join()
+
+    base = next(iter(seconds.values()))[1:]
+    print(f"{rounds * LOG_EVERY} steps each, {threads} thread(s)")
+    print(f"{'':24}{'ms a step':>10}{'total':>8}   rounds: median (quartiles)")
+    for name, (_, *times) in seconds.items():
+        low, median, high = statistics.quantiles([ours / theirs for ours, theirs in zip(times, base, strict=True)])
+        step = 1000 * statistics.fmean(times) / LOG_EVERY
+        print(f"{name:24}{step:10.2f}{sum(times) / sum(base):7.3f}×   {median:.3f} ({low:.3f} to {high:.3f})")
+
+
+class PrintMemory(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step % (trainer.num_training_batches // 10) == 0:
+            resident = psutil.Process().memory_info().rss / 2**20
+            print(f"step {trainer.global_step:6}: {resident:6.1f} MiB, {sys.getallocatedblocks():,} Python blocks")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=20, help=f"of {LOG_EVERY} steps; at least 2")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--memory", action="store_true", help="follow the memory of a long run with the presets")
+    parser.add_argument("--steps", type=int, default=20_000, help="of that run")
+    options = parser.parse_args()
+    if options.memory:
+        torch.set_num_threads(options.threads)
+        # Small tensors make it quick, and a small leak easy to see.
+        fit(presets, PrintMemory(), ByteTransformer(width=16, depth=1, heads=1), options.steps, batch_size=1)
+    else:
+        compare(options.rounds, options.threads)
+
+
+if __name__ == "__main__":
+    main()
