@@ -31,6 +31,10 @@ class DataWaitMonitor(TimedCallback):
         self.rank_table: dict[str, list[float]] = {}
         self._empty_window()
 
+    def _empty_window(self) -> None:
+        self._batches = 0
+        self._total = self._longest = self._timed_wait = self._timed_seconds = 0.0
+
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().prepare(trainer, pl_module)
         self.rank_table = {}
@@ -61,7 +65,3 @@ class DataWaitMonitor(TimedCallback):
             "data/wait_share": shares[slowest],
             "data/wait_max_seconds": max(longest),
         }
-
-    def _empty_window(self) -> None:
-        self._batches = 0
-        self._total = self._longest = self._timed_wait = self._timed_seconds = 0.0

@@ -60,6 +60,10 @@ class SpeedMonitor(TimedCallback):
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
         self._start()
 
+    def _start(self) -> None:
+        self._step, self._window, self._steps = _Work(), _Work(), 0
+        self.restart_warmup()
+
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().prepare(trainer, pl_module)
         self._start()
@@ -108,7 +112,3 @@ class SpeedMonitor(TimedCallback):
             if self.count_tokens is not None:
                 row["speed/tokens_per_second"] = sum(tokens) / divisor
         return row
-
-    def _start(self) -> None:
-        self._step, self._window, self._steps = _Work(), _Work(), 0
-        self.restart_warmup()

@@ -8,6 +8,7 @@ import pandas as pd
 GRAD = r"grad/(?:opt\d+/)?"
 LAYERS = GRAD + "layer/.+"
 RATES = r"lr/(?:opt\d+/)?group\d+"
+RATE_SCALE = "rollback/lr_scale"
 LOSS_SCALE = "precision/loss_scale"
 LOSS_WEIGHTS = r"balance/(?:.+/)?weight/.+"
 

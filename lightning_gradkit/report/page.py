@@ -1,7 +1,6 @@
 """The report as HTML, for a file or a notebook cell."""
 
 import base64
-import json
 from typing import TYPE_CHECKING, Any
 
 import jinja2
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from .run import Run
 
 _MOST_ROWS = 100
+_MOST_ITEMS = 3
 _STATUS_WORDS = {"unfinished": "still running, or killed"}
 
 
@@ -52,9 +52,10 @@ def _summary(metrics: pd.DataFrame) -> pd.DataFrame:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
-        return "; ".join(f"{key}: {_cell(item)}" for key, item in value.items())[:600]
+        return "; ".join(f"{k}: ({_cell(v)})" if isinstance(v, dict) else f"{k}: {_cell(v)}" for k, v in value.items())
     if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
+        more = f" and {len(value) - _MOST_ITEMS} more" if len(value) > _MOST_ITEMS else ""
+        return ", ".join(map(_cell, value[:_MOST_ITEMS])) + more
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, pd.Timestamp):

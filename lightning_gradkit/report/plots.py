@@ -14,7 +14,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from .columns import GRAD, LAYERS, LOSS_SCALE, LOSS_WEIGHTS, RATES, finite, layer_name, matching
+from .columns import GRAD, LAYERS, LOSS_SCALE, LOSS_WEIGHTS, RATE_SCALE, RATES, finite, layer_name, matching
 
 if TYPE_CHECKING:
     from .run import Run
@@ -24,8 +24,15 @@ _MOST_LINES = 8
 _MOST_LAYER_LABELS = 48
 _LARGEST = 1e100  # matplotlib's ticks overflow near the end of float64
 _LINE_COLORS = ["#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#6a51a3", "#444444", "#bcbd22"]
-_INCIDENT_COLORS = {"nonfinite": "#d62728", "spike": "#e69f00", "rollback": "#7b3294", "stall": "#000000"}
-_OTHER_INCIDENT_COLORS = ["#17becf", "#8c564b", "#e377c2", "#7f7f00"]
+_INCIDENT_COLORS = {
+    "nonfinite": "#d62728",
+    "spike": "#e69f00",
+    "new_level": "#17becf",
+    "rollback": "#7b3294",
+    "lr_change": "#8c564b",
+    "stall": "#000000",
+}
+_OTHER_INCIDENT_COLORS = ["#e377c2", "#7f7f00", "#1b7837", "#08306b"]
 
 
 class ReportFigure(Figure):
@@ -45,7 +52,7 @@ class _Panel:
 
 
 def draw(run: "Run") -> ReportFigure:
-    metrics = run.metrics
+    metrics = _with_effective_rates(run.metrics)
     top, bottom = _panels(metrics)
     layers = matching(metrics, LAYERS)
     heights = [1.7] * len(top)
@@ -73,6 +80,17 @@ def draw(run: "Run") -> ReportFigure:
     return figure
 
 
+def _with_effective_rates(metrics: pd.DataFrame) -> pd.DataFrame:
+    """``lr/*`` is the schedule. After a rollback the optimizer uses less."""
+    if (finite(metrics, RATE_SCALE) == 1).all():
+        return metrics
+    columns: dict[str, pd.Series] = {}
+    scale = metrics[RATE_SCALE].bfill()  # its window may be longer than the rates'
+    for key in matching(metrics, RATES):
+        columns |= {key: metrics[key], f"{key} (effective)": metrics[key] * scale}
+    return pd.concat([metrics.drop(columns=matching(metrics, RATES)), pd.DataFrame(columns)], axis=1)
+
+
 def _panels(metrics: pd.DataFrame) -> tuple[list[_Panel], list[_Panel]]:
     """Those above the heatmap and those below it, where recorded."""
 
@@ -83,7 +101,7 @@ def _panels(metrics: pd.DataFrame) -> tuple[list[_Panel], list[_Panel]]:
     top = panel("Loss", "loss/(mean|validation)", "loss/max")
     for prefix in dict.fromkeys(key.rpartition("norm")[0] for key in matching(metrics, GRAD + "norm(_max)?")):
         top += panel("Gradient norm, before and after clipping", prefix + "norm(_clipped)?", prefix + "norm_max")
-    top += panel("Learning rate", RATES, "lr/max")
+    top += panel("Learning rate", RATES + r"( \(effective\))?", "lr/max")
     bottom = panel("Loss weights", LOSS_WEIGHTS) + panel("Loss scale", LOSS_SCALE)
     bottom += panel("Step time and data wait, in seconds", "speed/step_seconds|data/wait_seconds")
     return top, bottom
@@ -98,10 +116,11 @@ def _lines(ax: Axes, metrics: pd.DataFrame, panel: _Panel) -> None:
     for key, style in styles.items():
         values = _extremes(finite(metrics, key)).clip(-_LARGEST, _LARGEST)
         marker = "o" if len(values) <= 25 else ""
+        style["linestyle"] = "--" if key.endswith("(effective)") else "-"
         handles += ax.plot(values.index, values.to_numpy(), marker=marker, markersize=3, label=key, **style)
         drawn.append(values.to_numpy())
         if len(infinite := metrics.index[np.isposinf(metrics[key])]):
-            top_edge = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            top_edge: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
             ax.plot(infinite, np.ones(len(infinite)), "^", color=style["color"], markersize=4, **top_edge)
     everything = np.concatenate(drawn)
     positive = everything[everything > 0]
@@ -164,8 +183,8 @@ def _mark_events(figure: Figure, axes: list[Axes], run: "Run") -> None:
     handles: list[Artist] = []
     for _, steps, color, linestyle in events:
         steps = steps[np.unique(steps * (2 * _BINS) // (steps.max() + 1), return_index=True)[1]]
+        style: dict[str, Any] = {"colors": color, "linestyles": linestyle, "linewidths": 1, "alpha": 0.55, "zorder": 1}
         for ax in axes:
-            style = {"colors": color, "linestyles": linestyle, "linewidths": 1, "alpha": 0.55, "zorder": 1}
             marks = ax.vlines(steps, 0, 1, transform=ax.get_xaxis_transform(), **style)
         handles.append(marks)
     if handles:

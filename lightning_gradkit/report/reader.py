@@ -175,8 +175,7 @@ def _parse(parts: Iterable[_Part]) -> dict[str, Attempt]:
             folder = part.storage.unstrip_protocol(folder)
         attempt = attempts.setdefault(part.attempt, Attempt(part.attempt, folder, lines[0].get("parent")))
         for line in lines:
-            if line["type"] in attempt.lines:  # later releases may add types within a version
-                attempt.lines[line["type"]].append(line)
+            attempt.lines[line["type"]].append(line)
     return attempts
 
 
@@ -197,7 +196,7 @@ def _lines(part: _Part) -> list[dict[str, Any]]:
             damaged.append(number)
     if damaged:
         warnings.warn(
-            f"{part.path}: left out {len(damaged)} damaged line(s), the first at line {damaged[0]}.",
+            f"{part.path}: left out {len(damaged)} damaged or unknown line(s), the first at line {damaged[0]}.",
             stacklevel=2,
         )
     return lines
@@ -207,7 +206,8 @@ def _is_whole(line: Any) -> bool:
     return (
         isinstance(line, dict)
         and isinstance(line.get("type"), str)
-        and all(isinstance(line.get(k), kind) for k, kind in _NEEDED_FIELDS.get(line["type"], {}).items())
+        and line["type"] in _NEEDED_FIELDS
+        and all(isinstance(line.get(k), kind) for k, kind in _NEEDED_FIELDS[line["type"]].items())
     )
 
 

@@ -62,7 +62,8 @@ class Run:
         if self.metrics.empty:
             return Diagnosis("The record holds no metrics yet, so there is nothing to check.")
         first, last = self.metrics["step"].iloc[[0, -1]]
-        return Diagnosis(f"Checked the rows from step {first} to {last}: nothing found.")
+        unfinished = " The record has no end yet: the run goes on, or was killed." * (self.status == "unfinished")
+        return Diagnosis(f"Checked the rows from step {first} to {last}: nothing found.{unfinished}")
 
     def plot(self) -> "Figure":
         """Draw what was recorded on one step axis, with the incidents marked. pyplot is not involved."""

@@ -63,10 +63,13 @@ def attempts(chain: list[Attempt]) -> pd.DataFrame:
 
 
 def ranks(chain: list[Attempt]) -> pd.DataFrame:
-    columns = next((a.lines["ranks"][-1]["columns"] for a in reversed(chain) if a.lines["ranks"]), {})
+    columns: dict[str, list[float]] = next(
+        (a.lines["ranks"][-1]["columns"] for a in reversed(chain) if a.lines["ranks"]), {}
+    )
     frame = pd.DataFrame({name: pd.Series(values, dtype=float) for name, values in columns.items()})
     return frame.drop(columns="rank", errors="ignore").rename_axis("rank")
 
 
 def _times(seconds: pd.Series) -> pd.Series:
-    return pd.to_datetime(pd.to_numeric(seconds, errors="coerce"), unit="s", utc=True)
+    seconds = pd.to_numeric(seconds, errors="coerce")
+    return pd.to_datetime(seconds.where(seconds.between(0, 2**33)), unit="s", utc=True)

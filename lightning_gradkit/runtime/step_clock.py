@@ -35,6 +35,14 @@ class TimedCallback(KitCallback):
         self._undo = ExitStack()
         self._reset_clock()
 
+    def _reset_clock(self) -> None:
+        self._since: float | None = None  # None while the clock stands
+        self._carried = 0.0  # this batch's time from before a stop
+        self._wait = 0.0  # in the loader, for this batch
+        self._backlog = 0.0  # what the device still needed at a stop
+        self._asked, self._depth = 0.0, 0  # of the calls into the loader
+        self._begun = self._in_batch = self._spoiled = False
+
     def timed_batch(self, trainer: pl.Trainer, batch: Any, seconds: float | None, wait: float) -> None:
         """``seconds`` includes ``wait``. It is None if a checkpoint was written inside the batch."""
 
@@ -75,12 +83,6 @@ class TimedCallback(KitCallback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._stop(trainer)
-
-    def _reset_clock(self) -> None:
-        self._since: float | None = None
-        self._carried = self._wait = self._backlog = self._asked = 0.0
-        self._depth = 0
-        self._begun = self._in_batch = self._spoiled = False
 
     def _epoch_opened(self) -> None:
         if not self._begun:  # start-up, such as passing over the batches that a resumed run has used

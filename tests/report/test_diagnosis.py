@@ -119,6 +119,55 @@ def test_incidents_are_summed_up_by_kind():
     assert diagnose({}, [], incidents=incidents).endswith("at steps 3, 8. The first: NaN at 3.")
 
 
+def test_a_guards_spikes_are_told_once_with_the_largest():
+    columns = healthy()
+    columns["grad/norm_max"] *= between(900, 920, 500)
+    incidents = [
+        {"step": step, "kind": "spike", "message": "Skipped.", "details": {"norm": norm, "usual_norm": 0.5}}
+        for step, norm in ((900, 200), (919, 450))
+    ]
+    expected = "2 spikes, at steps 900, 919. The first: Skipped. The largest, at step 919, was 900× the usual norm."
+    assert diagnose(columns, incidents=incidents) == expected
+    assert "spike between steps 900 and 909" in diagnose(columns, incidents=incidents[1:])
+
+
+@pytest.mark.parametrize(
+    ("scale", "sentences"),
+    [
+        (between(0, 0, 1), ["nothing found"]),
+        (between(500, 700, 0.25), ["between steps 500 and 509, to as little as 0.25×", "on schedule by step 709"]),
+        (between(500, 2000, 0.5), ["It ends at 0.5×"]),
+    ],
+)
+def test_a_rate_that_rollback_lowered(scale, sentences):
+    text = diagnose(healthy() | {"rollback/lr_scale": scale})
+    assert all(sentence in text for sentence in sentences) and len(text.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("norms", "sentence"),
+    [
+        (np.where(np.arange(100) == 30, 700, 1.0), "spike by step 49: 700, 700× its usual 1."),
+        (np.where(np.arange(100) == 70, 700, 1.0), "spike between steps 50 and 99: 700, 700× its usual 1."),
+        (0.5 ** np.arange(100), "nothing found"),
+    ],
+)
+def test_a_spike_in_a_run_of_two_rows(norms, sentence):
+    windows = norms.reshape(2, 50)
+    assert sentence in diagnose({"grad/norm": windows.mean(1), "grad/norm_max": windows.max(1)}, [49, 99])
+
+
+def test_a_loss_that_blew_up_in_a_run_of_eight_rows():
+    assert "did not recover" in diagnose({"loss/mean": [3.3, 2.8, 2.7, 2.6, 13, 7, 4.1, 3.6]}, range(49, 400, 50))
+
+
+def test_a_run_without_an_end_is_not_simply_called_healthy():
+    file = write_record("out", STEPS, healthy())
+    assert "killed" not in gk.load_run("out").diagnose()
+    file.write_text(file.read_text()[:-20])
+    assert "nothing found. The record has no end yet" in gk.load_run("out").diagnose()
+
+
 def train(before_step=None, limit=10.0):
     callbacks = gk.GradClip(limit), gk.GradMonitor(), gk.LossMonitor(), gk.RunRecorder("out")
     make_trainer(*callbacks, max_steps=60).fit(Regression(before_step))

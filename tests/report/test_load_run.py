@@ -45,7 +45,7 @@ def test_a_record_cut_anywhere_gives_its_whole_rows():
         assert (len(run.metrics), run.status) == (sum(end <= length for end in ends), "unfinished")
 
 
-@pytest.mark.parametrize("damage", [b"\0\0\0", b"[1]", b'{"type": "row"}', b'{"type": "row", "st'])
+@pytest.mark.parametrize("damage", [b"\0\0\0", b"[1]", b'{"type": "row"}', b'{"type": "Row"}', b'{"type": "row", "st'])
 def test_a_damaged_line_is_left_out_with_a_warning(damage):
     file = write_record("out", range(3), {"loss/mean": [3, 2, 1]})
     lines = file.read_bytes().split(b"\n")

@@ -46,6 +46,13 @@ def test_recorded_families_get_panels_on_one_axis_with_incidents():
     assert panels(figure)["Gradient norm by layer"].collections[0].get_array().tolist() == [[5, 6]]
 
 
+@pytest.mark.parametrize(("scale", "effective"), [([1, 0.25], [[[4, 2], [9, 1]]]), ([1, 1], [])])
+def test_a_lowered_rate_is_drawn_beside_the_schedule(scale, effective):
+    write_record("out", [4, 9], {"lr/group0": [2, 4], "rollback/lr_scale": scale})
+    lines = panels(load_run("out").plot())["Learning rate"].lines
+    assert [line.get_xydata().tolist() for line in lines] == [[[4, 2], [9, 4]], *effective]
+
+
 def test_one_row_among_twenty_thousand_stays_visible():
     steps, flat = np.arange(49, 1_000_000, 50), np.ones(20_000)
     spiked = np.where(steps == 617_249, 1e3, flat)

@@ -10,6 +10,7 @@ RULES = (
     events.failure,
     losses.rate_jumps,
     events.incidents,
+    events.lowered_rate,
     events.unreported_nonfinite,
     events.loss_scale,
     gradients.vanished_layers,

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..columns import GRAD, LOSS_SCALE, finite, matching
-from .evidence import of_optimizer, when
+from ..columns import GRAD, LOSS_SCALE, RATE_SCALE, finite, matching
+from .evidence import of_optimizer, times, when
 
 if TYPE_CHECKING:
     from ..run import Run
 
 _INCIDENT_NAMES = {
-    "nonfinite": "non-finite step",
-    "spike": "spike",
-    "new_level": "lasting change of level",
-    "rollback": "rollback",
-    "lr_change": "change of the learning rate by the kit",
-    "stall": "stall",
+    "nonfinite": ("non-finite step", "non-finite steps"),
+    "spike": ("spike", "spikes"),
+    "new_level": ("lasting change of level", "lasting changes of level"),
+    "rollback": ("rollback", "rollbacks"),
+    "lr_change": ("change of the learning rate by the kit", "changes of the learning rate by the kit"),
+    "stall": ("stall", "stalls"),
 }
 
 
@@ -35,12 +35,41 @@ def failure(run: "Run") -> Iterator[str]:
 
 def incidents(run: "Run") -> Iterator[str]:
     for kind, group in run.incidents.groupby("kind", sort=False):
-        name, steps, message = _INCIDENT_NAMES.get(kind, kind), group["step"], group["message"].iloc[0][:300]
+        one, many = _INCIDENT_NAMES.get(kind, (f"{kind} incident", f"{kind} incidents"))
+        steps, message = group["step"].unique(), group["message"].iloc[0][:400]
+        listed = ", ".join(map(str, steps)) if len(steps) <= 5 else f"{steps[0]} to {steps[-1]}"
+        where = f"at step{'s' * (len(steps) > 1)} {listed}"
         if len(group) == 1:
-            yield f"One {name}, at step {steps.iloc[0]}: {message}"
+            yield f"One {one}, {where}: {message}"
         else:
-            listed = ", ".join(map(str, steps)) if len(steps) <= 5 else f"{steps.iloc[0]} to {steps.iloc[-1]}"
-            yield f"{len(group)} times a {name}, at steps {listed}. The first: {message}"
+            yield f"{len(group)} {many}, {where}. The first: {message}{_largest(group) if kind == 'spike' else ''}"
+
+
+def _largest(spikes: pd.DataFrame) -> str:
+    ratios = {
+        step: details["norm"] / details["usual_norm"]
+        for step, details in zip(spikes["step"], spikes["details"], strict=True)
+        if details.get("norm") and details.get("usual_norm")
+    }
+    step = max(ratios, key=ratios.__getitem__, default=None)
+    if step is None or step == spikes["step"].iloc[0]:
+        return ""
+    return f" The largest, at step {step}, was {times(ratios[step])} the usual norm."
+
+
+def lowered_rate(run: "Run") -> Iterator[str]:
+    scale = finite(run.metrics, RATE_SCALE)
+    lowered = scale.index[scale < 0.999]
+    if not len(lowered):
+        return
+    if lowered[-1] == scale.index[-1]:
+        end = f"It ends at {scale.iloc[-1]:.2g}×: check the schedule before you resume or repeat this run."
+    else:
+        end = f"It was back on schedule by step {scale.index[scale.index > lowered[-1]][0]}."
+    yield (
+        f"Rollback lowered the learning rate, first {when(scale, lowered[0])}, to as little as "
+        f"{scale.min():.2g}× the scheduled one. {end}"
+    )
 
 
 def unreported_nonfinite(run: "Run") -> Iterator[str]:

@@ -17,7 +17,9 @@ def head(values: pd.Series) -> pd.Series:
 def when(values: pd.Series, step: int) -> str:
     """A row stands for all the steps since the one before it."""
     place = values.index.searchsorted(step)
-    first = values.index[place - 1] + 1 if place else step
+    if not place:
+        return f"by step {step}" if step else "at step 0"
+    first = values.index[place - 1] + 1
     return f"at step {step}" if first == step else f"between steps {first} and {step}"
 
 

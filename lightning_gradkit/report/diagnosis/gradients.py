@@ -43,16 +43,20 @@ def vanished_layers(run: "Run") -> Iterator[str]:
 def gradient_norm(run: "Run") -> Iterator[str]:
     for key in matching(run.metrics, GRAD + "norm"):
         means, peaks = finite(run.metrics, key), finite(run.metrics, key + "_max")
-        if len(means) < 4:
-            continue
         name = f"The gradient norm{of_optimizer(key)}"
         early, late = head(means).median(), tail(means).median()
-        if late >= 100 * early > 0 and late >= 10 * means.iloc[: len(means) // 4 + 1].median():
+        if len(means) >= 4 and late >= 100 * early > 0 and late >= 10 * means.iloc[: len(means) // 4 + 1].median():
             yield f"{name} exploded: it grew {times(late / early)}, from {early:.3g} at first to {late:.3g}."
             continue
-        usual = peaks.shift().rolling(25, min_periods=2).median()
+        usual = peaks.shift().rolling(25, min_periods=1).median()
+        if len(peaks) and (first := peaks.index[0]) >= 9:
+            # The first row has no past, and early norms fall fast: one step must outweigh all its others.
+            others = means.get(first, np.nan) * (first + 1) - peaks[first]
+            usual[first] = others / first if peaks[first] >= 4 * others else np.nan
         # Near convergence one hard batch dwarfs its neighbours, yet stays below the run's early gradients.
         spikes = peaks.index[(peaks >= 20 * usual) & (usual > 0) & (peaks >= 3 * early)]
+        told = run.incidents["step"][run.incidents["kind"] == "spike"]
+        spikes = spikes[~np.isin(peaks.index.get_indexer(spikes), peaks.index.searchsorted(told))]
         if len(spikes):
             step = (peaks / usual)[spikes].idxmax()
             layers = run.metrics.loc[step, matching(run.metrics, key.removesuffix("norm") + "layer/.+")].dropna()
@@ -80,6 +84,6 @@ def clipping(run: "Run") -> Iterator[str]:
                 )
                 yield (
                     f"Nearly every step{of_optimizer(key)} is clipped: {share:.0%} {scope}, from a "
-                    f"typical norm of {before:.3g} to {after:.3g}. A higher limit would clip only outliers."
+                    f"typical norm of {before:.3g} to {after:.3g}."
                 )
                 break

@@ -62,7 +62,9 @@ def loss(run: "Run") -> Iterator[str]:
     if len(means) >= 6:
         smooth = means.rolling(len(tail(means)), center=True, min_periods=2).median()
         best, late = smooth.min(), tail(means).median()
-        noise = means.loc[: smooth.idxmin()].diff().abs().median() if len(means) >= 50 else np.nan
+        # A blow-up makes a run noisy. The rows before it can stand for the noise if they are many, or long.
+        settled = len(means) >= 50 or means.index[-1] - means.index[0] >= 20 * (len(means) - 1)
+        noise = means.loc[: smooth.idxmin()].diff().abs().quantile(interpolation="lower") if settled else np.nan
         noise = np.fmin(noise, means.diff().abs().median())
         if late - best > max(abs(best) / 4, 6 * noise, (head(means).median() - best) / 4):
             yield (
