@@ -34,7 +34,7 @@ class SyncedFSDPPrecision(AutocastPrecision, pl.plugins.FSDPPrecision):  # type:
         ours = self.scaler
         with warnings.catch_warnings():  # Lightning builds a CUDA scaler, which is dropped here
             warnings.filterwarnings("ignore", message=".*CUDA is not available")
-            pl.plugins.FSDPPrecision.__init__(self, self.precision)
+            pl.plugins.FSDPPrecision.__init__(self, self.precision)  # type: ignore[arg-type]
         self.scaler = ours
 
     def forward_context(self) -> AbstractContextManager[Any]:

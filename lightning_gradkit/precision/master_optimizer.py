@@ -52,7 +52,7 @@ class MasterOptimizer:
     @contextmanager
     def stepping(self, with_gradients: bool = True) -> Iterator[None]:
         self._adopt_new_parameters()
-        with self.store.shown(parameters_of(self.optimizer), with_gradients=with_gradients, copy=True):
+        with self.store.shown(parameters_of(self.optimizer), with_gradients=with_gradients, stepping=True):
             self._copy_to_own_masters()
             try:
                 yield
@@ -80,7 +80,7 @@ class MasterOptimizer:
         """``load_state_dict`` casts the state to its parameter's dtype."""
         if self.store.showing_masters:
             return self._load(*args, **kwargs)
-        with self.store.shown(parameters_of(self.optimizer), with_gradients=False, copy=False):
+        with self.store.shown(parameters_of(self.optimizer), with_gradients=False, stepping=False):
             return self._load(*args, **kwargs)
 
     def _before_direct_step(

@@ -86,10 +86,11 @@ class MasterStore:
         halves, masters = ([local_shard(side(p)) for p in known] for side in (self.half, self.master))
         compat.copy_all(halves, masters)
 
-    def swap_in(self, parameters: Iterable[Tensor], with_gradients: bool) -> None:
+    def swap_in(self, parameters: Iterable[Tensor], with_gradients: bool, with_edits: bool = True) -> None:
         """Make the Parameter objects show their masters, and fp32 copies of their gradients."""
         found = self.prepare(parameters)
-        self.take_in_edits(found)
+        if with_edits:
+            self.take_in_edits(found)
         gradients = _widen([parameter.grad if with_gradients else None for parameter in found])
         self._outer_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # manual optimization steps inside the forward context
@@ -118,16 +119,17 @@ class MasterStore:
             self.copy_to_parameters(swapped)
 
     @contextmanager
-    def shown(self, parameters: Iterable[Tensor], *, with_gradients: bool, copy: bool) -> Iterator[None]:
+    def shown(self, parameters: Iterable[Tensor], *, with_gradients: bool, stepping: bool) -> Iterator[None]:
+        """Unless ``stepping``, neither side's values change: they may be half-way through a restore."""
         if self.showing_masters:
             raise RuntimeError(
                 "MasterWeightsPrecision cannot start one optimizer step inside another. Step them in turn."
             )
         try:
-            self.swap_in(parameters, with_gradients)
+            self.swap_in(parameters, with_gradients, with_edits=stepping)
             yield
         finally:
-            self.swap_out(copy)
+            self.swap_out(copy=stepping)
 
 
 def merge_(master: Tensor, values: Tensor) -> None:

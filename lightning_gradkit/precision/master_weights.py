@@ -145,13 +145,16 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
             return self.scaled_step(optimizer, model, loss, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
-        """The live masters (of a DTensor, the local shard) and the scale. It runs no collective."""
+        """The live masters (of a DTensor, the local shard) and the scale. It runs no collective.
+
+        Edits to the parameters are not merged in, because they may be undone, as a swap with an average is.
+        They are in the module's own state, and are merged after loading.
+        """
         masters, aliases, first_names = {}, {}, {}  # type: ignore[var-annotated]
         for name, parameter in self._named_masters().items():
             if first_names.setdefault(parameter, name) != name:
                 aliases[name] = first_names[parameter]
             else:
-                self._store.take_in_edits([parameter])
                 masters[name] = local_shard(self._store.master(parameter)).detach()
         state = {"version": MASTERS_VERSION, "masters": masters, "aliases": aliases, "local_shards": True}
         return {**super().state_dict(), **state}
@@ -201,8 +204,8 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
                 master.copy_(local_shard(values))
                 done.add(parameter)
         if local_shards:  # a master that is younger than this state goes back to having no extra digits
-            for parameter in set(self._named_masters().values()) - done:
-                master = local_shard(self._store.master(parameter))
+            for younger in set(self._named_masters().values()) - done:
+                master = local_shard(self._store.master(younger))
                 master.copy_(master.to(self._dtype))
 
     def _named_masters(self) -> dict[str, Tensor]:

@@ -42,8 +42,9 @@ class ScaledPrecision(pl.plugins.Precision):
     scaler: SyncedGradScaler | None
     stock_key: ClassVar[str] = "MixedPrecision"  # where Lightning's own plugin looks for the scale
     _replicas: Replicas | None = None
-    # Manual optimization: the parameters stepped in this batch, and those unscaled since the last backward.
-    _stepped: frozenset[Tensor] = frozenset()
+    # Manual optimization: the parameters whose gradients a step of this batch has used up (None before the
+    # first step), and those unscaled since the last backward.
+    _stepped: frozenset[Tensor] | None = None
     _unscaled: frozenset[Tensor] = frozenset()
 
     @property
@@ -82,7 +83,7 @@ class ScaledPrecision(pl.plugins.Precision):
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._replicas, self._stepped, self._unscaled = None, frozenset(), frozenset()
+        self._replicas, self._stepped, self._unscaled = None, None, frozenset()
         if (scaler := self._active) is not None:
             scaler._abandon_step()
             scaler._ranks_agree = False
@@ -91,6 +92,8 @@ class ScaledPrecision(pl.plugins.Precision):
         if (scaler := self._active) is not None:
             scaler._retire(OptState.STEPPED)
             self._unscaled = frozenset()
+            if self._stepped:  # after zero_grad, a gradient from this backward may wait for the next batch
+                self._stepped = frozenset(p for p in self._stepped if p.grad is not None)
             if self._replicas is not None:
                 self._replicas.note_backward(module.trainer)
                 scaler._ranks_agree = self._replicas.agree(module.trainer.optimizers)
@@ -124,13 +127,13 @@ class ScaledPrecision(pl.plugins.Precision):
         if model.automatic_optimization:
             scaler.update()
         else:
-            self._stepped = self._stepped.union(parameters_of(optimizer))
+            self._stepped = frozenset(parameters_of(optimizer)).union(self._stepped or ())
         return result
 
     def finish_batch(self, trainer: pl.Trainer) -> None:
         """Under manual optimization, change the scale once for all the steps of the batch."""
-        stepped, self._stepped, self._unscaled = self._stepped, frozenset(), frozenset()
-        if (scaler := self._active) is None or not stepped or (scale := compat.loss_scale(scaler)) is None:
+        stepped, self._stepped, self._unscaled = self._stepped, None, frozenset()
+        if (scaler := self._active) is None or stepped is None or (scale := compat.loss_scale(scaler)) is None:
             return
         before = scale.clone()
         scaler.update()

@@ -3,6 +3,7 @@
 Imports no Lightning, because the scaler works without it.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,9 +17,14 @@ update_scale = torch._amp_update_scale_
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy and cast many tensors in one call, which has no public name."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    """Copy and cast many tensors in one call, which has no public name. Its kernel wants one dtype a side."""
+    batches: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        batch = batches[target.dtype, source.dtype]
+        batch[0].append(target)
+        batch[1].append(source)
+    for batch in batches.values():
+        torch._foreach_copy_(*batch)
 
 
 def swap_contents(first: Any, second: Any) -> None:

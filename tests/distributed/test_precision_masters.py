@@ -64,10 +64,7 @@ def resume_under_ddp(precision, make_optimizer):
 
     leg(1).save_checkpoint("first.ckpt")
     return [
-        (
-            own_masters(t),
-            list(getattr(t.optimizers[0], "optim", t.optimizers[0]).state_dict()["state"].items()),
-        )
+        (own_masters(t), getattr(t.optimizers[0], "optim", t.optimizers[0]).state_dict()["state"])
         for t in (leg(2, "first.ckpt"), leg(2))
     ]
 

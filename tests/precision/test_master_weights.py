@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 from functools import partial
 
@@ -257,25 +258,32 @@ def test_masters_outlive_validation_and_a_second_fit(widen):
 
 
 @both
-def test_a_snapshot_in_mid_run_restores_masters_and_scale(precision):
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_a_snapshot_in_mid_run_is_restored_in_any_order(precision, order):
     class GoBack(pl.Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):
-            live = [
-                *model.parameters(),
-                *(v for s in trainer.optimizers[0].state.values() for v in s.values()),
-            ]
+            owners = [model, trainer.precision_plugin, trainer.optimizers[0]]
             if batch_idx == 2:
-                self.tensors = [tensor.detach().clone() for tensor in live]
-                self.plugin = copy.deepcopy(trainer.precision_plugin.state_dict())
+                self.states = [copy.deepcopy(owner.state_dict()) for owner in owners]
             elif batch_idx == 4:
-                trainer.precision_plugin.load_state_dict(self.plugin)
-                for tensor, saved in zip(live, self.tensors, strict=True):
-                    tensor.data.copy_(saved)
+                for index in order:
+                    owners[index].load_state_dict(self.states[index])
 
     batches, plugin = slopes(6), partial(masters, precision, growth_interval=1)
     ours, reference = fit(Net(), batches, plugin(), GoBack()), fit(Net(), batches[:2] + batches[4:], plugin())
     assert_equal(*(run.precision_plugin.state_dict()["masters"] for run in (ours, reference)))
     assert ours.precision_plugin.state_dict().get("scale") == (1024 if precision == "16-true" else None)
+
+
+def test_a_checkpoint_of_swapped_in_weights_does_not_change_the_run():
+    class SaveAnAverage(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            live = copy.deepcopy(model.state_dict())
+            model.load_state_dict({name: value / 2 for name, value in live.items()})
+            assert_equal(fp32_weights(trainer), {name: value.float() / 2 for name, value in live.items()})
+            model.load_state_dict(live)
+
+    assert_equal(*(fp32_weights(fit(Net(), slopes(3), masters(), *extra)) for extra in ([SaveAnAverage()], [])))
 
 
 def test_an_exception_in_the_step_leaves_a_half_precision_model():

@@ -72,6 +72,13 @@ def second_accumulates(model, batch, index, first, second):
         optimizer.zero_grad()
 
 
+def steps_then_accumulates(model, batch, index, first, second):
+    for optimizer in (first, second):
+        model.manual_backward(model.loss(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def clips_by_hand(model, batch, index, first, second):
     model.zero_grad()
     model.manual_backward(model.loss(batch))
@@ -89,6 +96,7 @@ def clips_by_hand(model, batch, index, first, second):
         (one_backward_two_steps, True),
         (one_optimizer_steps_twice, False),
         (second_accumulates, False),
+        (steps_then_accumulates, False),
         (clips_by_hand, False),
     ],
 )
