@@ -59,7 +59,7 @@ def _move(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
         # A copy to the host that does not block could be read before it has arrived.
         return value.to(device, dtype if value.is_floating_point() else None, device.type == "cuda")
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the host
-        return value.to(device)._replace(data=_move(value.data, device, dtype))
+        return value.to(device)._replace(data=_move(value.data, device, dtype))  # type: ignore[arg-type]
     fields = _fields(value)
     if fields is None or not (isinstance(value, (dict, list)) or _holds_tensor(fields)):
         return value

@@ -116,7 +116,19 @@ class LossWeightLog(KitCallback):
         }
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
-        """The count reaches the host with the row, so this is where a fallback becomes known."""
+        """Numbers reach the host with the row, so this is where a fallback or a zero gradient becomes known."""
+        norms = tuple(_key(path, "norm/") for path in self._modules)
+        for key, value in row.items():
+            if value == 0 and key.startswith(norms) and key not in self._told:
+                self._told.add(key)
+                self.report(
+                    trainer,
+                    "loss_gradient_zero",
+                    f"{key} was 0 in every probe since the last row, so no weight can balance this loss. It is "
+                    "switched off or saturated, or it bypasses the last layer inside a compiled graph, where "
+                    "that cannot be told from a zero gradient. Give such a loss a fixed weight.",
+                    key=key,
+                )
         for key, before in self._counts.items():
             if (count := row.get(key, before)) > before:
                 self._counts[key] = count
@@ -142,6 +154,14 @@ class LossWeightLog(KitCallback):
         for path, module in self._modules.items():
             if state := checkpoint.get(f"{CHECKPOINT_KEY}/{path}"):
                 ledger_of(module).load_state_dict(state)
+
+    def save_statistics(self) -> Any:
+        """Moving averages that took in a blow-up would distort the weights long after a rollback."""
+        return [dict(ledger.losses) for ledger in self._ledgers()]
+
+    def load_statistics(self, statistics: Any) -> None:
+        for ledger, losses in zip(self._ledgers(), statistics, strict=True):
+            ledger.losses, ledger.calls_since_probe = dict(losses), {}  # the next call probes
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._undo.close()

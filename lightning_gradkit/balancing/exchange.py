@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..core.compat import is_dtensor
 from ..core.devices import wide_dtype
-from ..runtime.compat_balancing import is_dtensor
 
 _CHUNK = 1 << 20  # bounds the float64 copy
 

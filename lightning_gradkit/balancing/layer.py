@@ -91,7 +91,7 @@ class LayerWatch:
 
     def _attach(self, layer: object) -> None:
         if isinstance(layer, nn.Module) and is_parametrized(layer, "weight"):
-            maker = layer.parametrizations["weight"]  # type: ignore[index]
+            maker = layer.get_submodule("parametrizations.weight")
             self._handles.append(maker.register_forward_hook(_Hook(self._note_result)))
             return
         weight = weight_of(layer)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..core.compat import is_dtensor
+from ..core.devices import without_autocast
 from ..runtime import compat_balancing as compat
 from ..runtime.compat import active_scaler
 from ..runtime.framework import pl
 from .exchange import Exchange
 from .layer import LayerWatch
 from .reuse import Replay, find_cut
-from .scale import ProbeScale
+from .scale import ProbeScale, ScaleSearch
 
-_ATTEMPTS = 6
 _LOSS, _REACHED, _PEAK = -3, -2, -1  # the numbers that travel behind each gradient
 
 
@@ -49,27 +49,24 @@ class Probe:
         distributed = not alone and dist.is_available() and dist.is_initialized()
         self._exchange = Exchange(self._weight, distributed, compat.strategy_mesh(trainer))
         self._half = _uses_fp16(self._weight, trainer)
-        reuse = reuse and not compat.is_dtensor(self._weight)
+        reuse = reuse and not is_dtensor(self._weight)
         self._cuts = {name: find_cut(loss, watch.outputs) for name, loss in losses.items()} if reuse else {}
 
     def read(self, scales: dict[str, ProbeScale]) -> Reading:
         """Probe all losses. In fp16, ``scales`` is used and brought up to date."""
-        kind = self._weight.device.type
-        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+        with without_autocast(self._weight.device):
             if not self._half:
                 return self._attempt([1.0] * len(self._losses))[0]
-            current = [scales.get(name, ProbeScale()) for name in self._losses]
-            for attempt in range(_ATTEMPTS):
-                reading, extras = self._attempt([scale.factor for scale in current])
+            searches = [ScaleSearch(scales.get(name, ProbeScale())) for name in self._losses]
+            while True:
+                reading, extras = self._attempt([search.factor for search in searches])
                 rows = extras.tolist()  # averaged, so all ranks decide alike
-                verdicts = [scale.after(row[_PEAK], attempt) for scale, row in zip(current, rows, strict=True)]
-                current = [scale for scale, _ in verdicts]
-                no_scale_helps = any(not (math.isfinite(r[_LOSS]) or math.isfinite(r[_PEAK])) for r in rows)
-                if no_scale_helps or not any(again for _, again in verdicts):
-                    break
-            if all(math.isfinite(row[_PEAK]) for row in rows):  # a bad batch says nothing about the scale
-                scales.update(zip(self._losses, current, strict=True))
-            return reading
+                if any(not (math.isfinite(row[_LOSS]) or math.isfinite(row[_PEAK])) for row in rows):
+                    return reading  # no scale helps
+                repeats = [search.must_repeat(row[_PEAK]) for search, row in zip(searches, rows, strict=True)]
+                if not any(repeats):
+                    scales.update(zip(self._losses, (search.result for search in searches), strict=True))
+                    return reading
 
     def _attempt(self, factors: list[float]) -> tuple[Reading, Tensor]:
         rows = self._exchange.new_rows(len(factors), extras=3)
@@ -80,7 +77,7 @@ class Probe:
             at_weight = [gradient for gradient in found[: len(self._targets)] if gradient is not None]
             part = self._exchange.add(row, at_weight)
             value: Any = loss.detach()
-            row[_LOSS] = value.full_tensor() if compat.is_dtensor(value) else value
+            row[_LOSS] = value.full_tensor() if is_dtensor(value) else value
             if at_weight:
                 row[_REACHED].fill_(1.0)
             else:
@@ -88,14 +85,18 @@ class Probe:
             if self._half and part.numel():
                 row[_PEAK] = torch.linalg.vector_norm(part, math.inf)
             if cut:
-                replays[name] = Replay.apply(value, factor, found[len(self._targets) :], *cut)
+                at_cut = found[len(self._targets) :]
+                replays[name] = Replay.apply(value, factor, at_cut, *cut)
+                if self._half:  # a loss head's own gradients can overflow where the layer's do not
+                    row[_PEAK] += 0 * sum(g.to_dense().sum(dtype=torch.float32) for g in at_cut if g is not None)
         gram, extras = self._exchange.reduce(rows)
         # A loss may miss the layer on one rank's part of the batch. If it does on all, all ranks raise.
         if missing := [name for index, name in unreached if not extras[index, _REACHED]]:
             raise RuntimeError(
                 f"The loss {' and the loss '.join(map(repr, missing))} does not reach the weight from "
-                "get_last_layer(). Look for a detach() or no_grad() between them, or a checkpoint with "
-                "use_reentrant=True (pass False). Add a loss that bypasses the layer with a fixed weight."
+                "get_last_layer(). Look for a detach() or no_grad() between them, a checkpoint with "
+                "use_reentrant=True (pass False), or a weight that is computed, as by weight_norm (return its "
+                "module). Add a loss that bypasses the layer with a fixed weight."
             )
         norms = gram.diagonal().sqrt()
         cosines = gram / norms.outer(norms)

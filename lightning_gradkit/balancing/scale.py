@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-_TARGET = 12  # the largest entry should be near 2**12, which leaves a factor of 16 for the next batch
-_TOO_SMALL = 2.0**7
+# All numbers here are powers of two. fp16 ends at 16, and starts to lose digits at -14.
+_TARGET = 12  # for the gradient's largest entry
+_FLOOR = 7.0  # for the same; high, because that entry sums many far smaller gradients of activations
+_SLACK = 4
 _LIMIT = 40
-_THAW = 0.01  # a ceiling doubles in 100 probes
 
 
 @dataclass(frozen=True)
@@ -18,18 +19,47 @@ class ProbeScale:
     """
 
     exponent: int = 12
-    ceiling: float = _LIMIT
+    floor: float = _FLOOR  # lower where an overflow on the way to the layer puts the usual one out of reach
+
+
+class ScaleSearch:
+    """Finds the scale for one batch. The last batch's scale usually fits at the first attempt."""
+
+    def __init__(self, start: ProbeScale) -> None:
+        self.result = start  # for the next batch
+        self._exponent, self._floor = start.exponent, start.floor
+        self._fits: int | None = None
+        self._overflows = _LIMIT + 1
+        self._descent = 4
+        self._done = False
 
     @property
     def factor(self) -> float:
-        return 2.0**self.exponent
+        return 2.0**self._exponent
 
-    def after(self, peak: float, attempt: int) -> tuple["ProbeScale", bool]:
-        """The next scale given the largest scaled entry, and whether this probe must be repeated with it."""
-        if not math.isfinite(peak):
-            # The overflow may be anywhere on the way to the layer, so the ceiling remembers it.
-            return ProbeScale(max(self.exponent - 3 * (attempt + 1), -_LIMIT), self.exponent - 1), True
-        wanted = self.exponent + (math.floor(_TARGET - math.log2(peak)) if peak else 16)
-        exponent = min(wanted, math.floor(self.ceiling))
-        again = peak < _TOO_SMALL and exponent >= self.exponent + 3
-        return ProbeScale(exponent, min(self.ceiling + _THAW, _LIMIT)), again
+    def must_repeat(self, peak: float) -> bool:
+        """Take in the largest scaled entry. True if the probe must run again, with the new ``factor``."""
+        if not self._done:
+            tried = self._exponent
+            self._exponent = self._after_fit(peak) if math.isfinite(peak) else self._after_overflow()
+            self._done = self._exponent == tried
+        return not self._done
+
+    def _after_fit(self, peak: float) -> int:
+        self._fits = exponent = self._exponent
+        size = math.log2(peak) if peak else -math.inf
+        if size < self._floor and self._overflows - exponent > 2:
+            self._floor = _FLOOR
+            wanted = min(exponent + (math.floor(_TARGET - size) if peak else 16), _LIMIT)
+            return wanted if wanted < self._overflows else (exponent + self._overflows) // 2
+        if peak:  # a zero gradient, like a NaN, says nothing about the next batch
+            floor = self._floor if size >= self._floor else -math.inf
+            self.result = ProbeScale(exponent, min(_FLOOR, max(floor, size - _SLACK)))
+        return exponent
+
+    def _after_overflow(self) -> int:
+        self._overflows, self._floor = self._exponent, _FLOOR
+        if self._fits is None:
+            lower, self._descent = self._exponent - self._descent, 2 * self._descent
+            return max(lower, -_LIMIT)
+        return (self._fits + self._overflows) // 2 if self._overflows - self._fits > 2 else self._fits

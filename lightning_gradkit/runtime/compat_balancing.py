@@ -24,11 +24,6 @@ def strategy_mesh(trainer: pl.Trainer | None) -> Any:
     return None if trainer is None else getattr(trainer.strategy, "_device_mesh", None)
 
 
-def is_dtensor(tensor: Tensor) -> bool:
-    """By its attributes, because the class moved from a private module in torch 2.5."""
-    return hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
-
-
 def in_backward() -> bool:
     """Whether this forward is the recomputation of an activation checkpoint. There is no public test."""
     return torch._C._current_graph_task_id() != -1

@@ -119,7 +119,8 @@ def test_logged_norms_and_cosines_are_window_means():
     trainer.fit(model, loader())
     table = torch.tensor(model.weights)
     for key, values in zip(["norm/rec", "norm/gan", "cosine/rec/gan", "weight/gan"], table.T, strict=True):
-        assert trainer.logger.column(f"balance/{key}") == pytest.approx([values[:3].mean(), values[3]], rel=1e-5)
+        means = [values[:3].mean().item(), values[3].item()]
+        assert trainer.logger.column(f"balance/{key}") == pytest.approx(means, rel=1e-5)
     assert trainer.logger.column("step") == [2, 3]
 
 
@@ -139,6 +140,35 @@ def test_a_kept_weight_is_an_incident():
     make_trainer(incidents).fit(model, loader())
     assert model.weights[1] == model.weights[0]
     assert [(i.kind, i.step, i.details) for i in incidents.seen] == [("loss_weight_kept", 1, {"count": 1})]
+
+
+def test_a_loss_that_bypasses_the_layer_inside_a_compiled_graph_is_reported_once():
+    class Bypass(Autoencoder):
+        def losses(self, x):
+            z = self.encoder(x)
+            return (self.decoder(z) - x).square(), z.tanh() * 1e-4
+
+    model, incidents = Bypass(), Incidents()
+    model.losses = torch.compile(model.losses, backend="aot_eager")
+    make_trainer(incidents).fit(model, loader())
+    assert [(i.kind, i.details) for i in incidents.seen] == [("loss_gradient_zero", {"key": "balance/norm/other"})]
+    torch.compiler.reset()
+
+
+def test_moving_averages_go_back_with_the_weights():
+    class GoBack(pl.Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            log = trainer.callbacks[0]
+            if batch_idx == 2:
+                self.saved = copy.deepcopy((model.state_dict(), log.save_statistics()))
+            elif batch_idx == 3:
+                model.load_state_dict(self.saved[0])
+                log.load_statistics(self.saved[1])
+
+    data, ours, reference = batches(), Balanced(gk.ShareBalancer()), Balanced(gk.ShareBalancer())
+    make_trainer(GoBack()).fit(ours, loader([*data[:2], 1e3 * data[0], *data[2:]]))
+    make_trainer().fit(reference, loader(data))
+    torch.testing.assert_close(ours.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
 def test_several_weights_in_a_step_stay_apart():

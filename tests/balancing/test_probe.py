@@ -21,6 +21,7 @@ from tests.balancing.models import (
     plain_loop,
     usual_weight,
 )
+from tests.precision.models import fp32_weights, masters
 from tests.support.trainers import Incidents, fp16_plugin, make_trainer
 
 
@@ -83,6 +84,14 @@ def test_low_precision_with_huge_and_tiny_gradients(precision, rec_size, gan_siz
     expected = plain_loop()[0][0] * rec_size / gan_size
     tolerance = 3e-2 if "bf16" in precision else 4e-3
     assert [w.item() for w in model.weights] == pytest.approx([expected] * 2, rel=tolerance, abs=0)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-true", 3e-3), ("16-true", 5e-4)])
+def test_two_optimizers_on_master_weights(precision, tolerance):
+    trainer = make_trainer(plugins=masters(precision))
+    trainer.fit(Gan(), loader())
+    expected = plain_loop(manual=True)[1]
+    torch.testing.assert_close(fp32_weights(trainer), expected, rtol=0, atol=tolerance, check_dtype=False)
 
 
 def test_fp16_with_zero_and_nan_gradients_then_normal_ones():
@@ -202,3 +211,23 @@ def test_reuse_in_fp16_and_with_compiled_parts(compiled):
     tolerance = 1e-5 if compiled else 3e-4
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=tolerance, check_dtype=False)
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("reduced_in_fp16", [False, True])
+def test_fp16_is_right_while_a_loss_changes_its_size(reduced_in_fp16):
+    """A loss that is an fp16 scalar overflows at a scale of 2**16, however small its gradient at the layer."""
+    sizes, backwards = [1, 1e8, 1, 1, 1e-4, 1e-4, 0, 1, 1], []
+
+    class Changing(Autoencoder):
+        def training_step(self, batch, batch_idx):
+            rec, gan = self.losses(batch)
+            gan.register_hook(lambda _: backwards.append(batch_idx))
+            gan = (gan * 0.01).mean() if reduced_in_fp16 else gan.float().mean() * 0.01
+            self.weights.append(self.adaptive_weight(rec, gan.float() * sizes[batch_idx], 0, 1e30).item())
+            return 0 * rec.mean()
+
+    model = Changing()
+    make_trainer(plugins=[fp16_plugin()]).fit(model, loader(batches(1) * len(sizes)))
+    expected = [100 * plain_loop()[0][0] / size if size else 1e30 for size in sizes]
+    assert model.weights == pytest.approx(expected, rel=4e-3)
+    assert [backwards.count(steady) for steady in (3, 5, 8)] == [1, 1, 1]

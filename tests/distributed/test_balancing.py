@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -46,8 +47,10 @@ def parallelize(model, layout):
         parallelize_module(model.decoder.out, mesh["tensor_parallel"], plan)
     if "fsdp2" in layout:
         inner = [model.decoder.hidden, model.decoder.out, model.critic.hidden] if "leaves" in layout else []
+        hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard")) if "hybrid" in layout else None
+        policy = MixedPrecisionPolicy(torch.float16 if "fp16" in layout else None, torch.float32)
         for part in (*inner, model.encoder, model.decoder, model.critic):
-            fully_shard(part, mesh=mesh["data_parallel"], reshard_after_forward=True)
+            fully_shard(part, mesh=hybrid or mesh["data_parallel"], reshard_after_forward=True, mp_policy=policy)
     if "root" in layout:
         fully_shard(model, mesh=mesh["data_parallel"])
 
@@ -144,7 +147,7 @@ def test_manual_optimization_with_two_optimizers(two_ranks, layout):
     check(two_ranks, layout, kind=Gan)
 
 
-@pytest.mark.parametrize("layout", ["fsdp2_row", "fsdp2_leaves_column"])
+@pytest.mark.parametrize("layout", ["fsdp2_row", "fsdp2_leaves_column", "fsdp2_hybrid"])
 def test_two_by_two(four_ranks, layout):
     check(four_ranks, layout, accumulate=2, twice=True)
 
@@ -183,6 +186,16 @@ def test_rules_equal_one_process(two_ranks, layout, rule):
     _, state, rows = two_ranks.run(fit, layout, Balanced, rule=rule)[0]
     torch.testing.assert_close(state, dict(alone.state_dict()), rtol=0, atol=1e-5)
     torch.testing.assert_close(rows, trainer.logger.rows, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["fsdp1_leaves", "fsdp1_flat", "fsdp2_fp16"])
+def test_fp16_shards(two_ranks, layout):
+    def run():
+        plugin = gk.SyncedFSDPPrecision if layout in FSDP1 else gk.SyncedMixedPrecision
+        return fit(layout, trainer_options={"plugins": plugin(scaler=gk.SyncedGradScaler("cpu", 64))}, twice=True)
+
+    for weights, state, _ in two_ranks.run(run):
+        assert_same_run(weights, state, plain_loop(twice=True), tolerance=3e-3)
 
 
 def test_fp16_with_a_tiny_loss(two_ranks):
