@@ -19,6 +19,8 @@ from ..runtime.framework import pl
 from ..runtime.pipeline import GradientCallback
 from ..runtime.step import GradientStep
 
+_FOLD_EVERY = 64
+
 
 class _Layers:
     """One optimizer's tensors, grouped."""
@@ -28,13 +30,14 @@ class _Layers:
         places = {name: place for place, name in enumerate(dict.fromkeys(layer_of_tensor))}
         self.names = list(places)
         self._index = torch.tensor([places[name] for name in layer_of_tensor], dtype=torch.int64, device="cpu")
+        self.waiting: list[Norms] = []  # grouping many steps at once costs no more than grouping one
 
-    def norms(self, norms: Norms, p: float) -> Tensor:
-        """NaN for a layer that has none of the tensors."""
-        values = norms.per_tensor[p]
+    def norms(self, steps: list[Norms], p: float) -> Tensor:
+        """A row for each step, with NaN for a layer that has none of the tensors."""
+        values, present = torch.stack([s.per_tensor[p] for s in steps]), torch.stack([s.present for s in steps])
         self._index = index = self._index.to(values.device, non_blocking=values.device.type != "cpu")
         combined = combine_groups(values, index, len(self.names), p)
-        return combined.where(torch.zeros_like(combined).index_add_(0, index, norms.present) > 0, math.nan)
+        return combined.where(torch.zeros_like(combined).index_add_(1, index, present) > 0, math.nan)
 
 
 class GradMonitor(GradientCallback):
@@ -94,9 +97,8 @@ class GradMonitor(GradientCallback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        indices = filter(self.covers, range(len(trainer.optimizers)))
-        names = [name for index in indices for name in self.shared.layout(trainer, index).names]
-        check_patterns("groups", [pattern for group in self.groups.values() for pattern in group], names)
+        patterns = [pattern for group in self.groups.values() for pattern in group]
+        check_patterns("groups", patterns, self.parameter_names(trainer))
 
     def _group(self, names: list[str]) -> list[str]:
         chosen = [next((g for g, rule in self.groups.items() if matches(name, rule)), None) for name in names]
@@ -109,11 +111,14 @@ class GradMonitor(GradientCallback):
         index = step.optimizer_index
         layers = self._layers.get(index)
         if layers is None or layers.layout is not step.layout:
+            self._fold()
             layers = self._layers[index] = _Layers(step.layout, self._group(step.layout.names))
             keys = [f"grad/{step.key_infix}layer/{name}" for name in layers.names]
             if keys != self._keys.get(index):  # parameters were added, so the window's columns no longer fit
                 self._keys[index], self._windows[index] = keys, Window()
-        self._windows[index].add(layers.norms(step.before, self.norm_type).where(step.finite, math.nan))
+        layers.waiting.append(step.before)
+        if len(layers.waiting) >= _FOLD_EVERY:
+            self._fold()
         if (self.weight_norms or self.update_ratio) and self.is_log_step(step.trainer):
             weights = [local_shard(parameter.data) for parameter in step.layout.parameters]
             norms = self._measure(step, weights)
@@ -121,6 +126,13 @@ class GradMonitor(GradientCallback):
                 self._log_now("weight", step, norms)
             if self.update_ratio:
                 self._updates[index] = step, weights, [weight.clone() for weight in weights], norms
+
+    def _fold(self) -> None:
+        for index, layers in self._layers.items():
+            if layers.waiting:
+                steps, layers.waiting = layers.waiting, []
+                finite = torch.stack([norms.per_tensor[self.norm_type] for norms in steps]).isfinite().all(1, True)
+                self._windows[index].add_rows(layers.norms(steps, self.norm_type).where(finite, math.nan))
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         while self._updates:
@@ -133,13 +145,14 @@ class GradMonitor(GradientCallback):
 
     def _measure(self, step: GradientStep, tensors: list[Tensor]) -> Tensor:
         norms = step.layout.measure(range(len(tensors)), tensors, [self.norm_type])
-        return self._layers[step.optimizer_index].norms(norms, self.norm_type)
+        return self._layers[step.optimizer_index].norms([norms], self.norm_type)[0]
 
     def _log_now(self, area: str, step: GradientStep, values: Tensor) -> None:
         for name, value in zip(self._layers[step.optimizer_index].names, values, strict=True):
             self._logged_now[f"{area}/{step.key_infix}layer/{name}"] = value
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        self._fold()
         metrics = {**super().collect(trainer, across_ranks), **self._logged_now}
         self._logged_now = {}
         for index, window in self._windows.items():
@@ -151,6 +164,7 @@ class GradMonitor(GradientCallback):
         self._layers, self._updates = {}, {}
 
     def save_state(self) -> dict[str, Any]:
+        self._fold()
         return {"keys": dict(self._keys), "windows": {i: w.state_dict() for i, w in self._windows.items()}}
 
     def load_state(self, state: dict[str, Any]) -> None:

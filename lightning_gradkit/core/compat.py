@@ -33,13 +33,17 @@ def is_fsdp1_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
-def fsdp1_shard_counts(root: nn.Module) -> dict[int, int]:
-    """Into how many shards FSDP1 cuts each parameter, by ``id``. Only its handles know."""
+def _fsdp1_handles(root: nn.Module) -> list[Any]:
+    """FSDP1 keeps all that it knows about its shards in these."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
+    wrappers = fsdp.FullyShardedDataParallel.fsdp_modules(root) if fsdp else ()
+    return [wrapper._handle for wrapper in wrappers if wrapper._handle is not None]
+
+
+def fsdp1_shard_counts(root: nn.Module) -> dict[int, int]:
+    """Into how many shards FSDP1 cuts each parameter, by ``id``."""
     counts: dict[int, int] = {}
-    for wrapper in fsdp.FullyShardedDataParallel.fsdp_modules(root) if fsdp else ():
-        if (handle := wrapper._handle) is None:
-            continue
+    for handle in _fsdp1_handles(root):
         flat = handle.flat_param
         if any(extension is not None for extension in flat._param_extensions):
             raise NotImplementedError(
@@ -49,3 +53,30 @@ def fsdp1_shard_counts(root: nn.Module) -> dict[int, int]:
         shards = handle.world_size if handle.uses_sharded_strategy else 1
         counts.update({id(parameter): shards for parameter in (flat, *(flat._params or ()))})
     return counts
+
+
+def fsdp1_slices(root: nn.Module) -> dict[int, tuple[torch.Size, int, Any]]:
+    """For each sharded parameter, by ``id``: its real shape, this rank's first entry, and the ranks that share it."""
+    return {
+        id(parameter): (shape, info.intra_param_start_idx or 0, handle.process_group)
+        for handle in _fsdp1_handles(root)
+        if handle.uses_sharded_strategy and (flat := handle.flat_param)._params
+        for parameter, shape, info in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True)
+    }
+
+
+def fsdp1_hides_parameters(root: nn.Module) -> bool:
+    """Whether the optimizer sees one flat tensor for many parameters."""
+    return any(not handle._use_orig_params for handle in _fsdp1_handles(root))
+
+
+def reshard(root: nn.Module) -> None:
+    """Drop the gathered weights that FSDP keeps after a forward, and would use again in place of the shards."""
+    for handle in _fsdp1_handles(root):
+        if handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
+            handle.reshard(True)
+            handle.post_reshard()
+            handle._prefetched = False
+    for module in root.modules():
+        if hasattr(type(module), "_get_fsdp_state"):  # FSDP2's class has moved between releases
+            module.reshard()  # type: ignore[operator]

@@ -31,6 +31,18 @@ def read_scalars(values: Sequence[Tensor | float]) -> list[float]:
     return result
 
 
+def number_if_free(value: Tensor) -> Tensor | float:
+    """A one-element tensor as a Python number on the host, and as a wide scalar elsewhere.
+
+    Right after a backward pass the caches are cold, and each small torch operation costs 10 to 30 µs.
+    """
+    return value.item() if is_host(value.device) else value.reshape(()).to(wide_dtype(value.device))
+
+
+def host_scalar(value: float) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Put numbers on a device. ``torch.tensor(..., device=)`` would wait for its queued work."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

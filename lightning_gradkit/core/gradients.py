@@ -50,6 +50,8 @@ def by_device_and_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     """The factor that clips ``norm`` to ``limit``, with torch's 1e-6."""
+    if isinstance(limit, float) and devices.is_host(norm.device):
+        return devices.host_scalar(min(limit / (norm.item() + 1e-6), 1.0))
     return (limit / (norm + 1e-6)).clamp_max(1.0)
 
 

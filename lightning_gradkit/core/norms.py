@@ -46,6 +46,8 @@ def scatter(values: Tensor | None, positions: Sequence[int], size: int, device: 
 
 def combine(norms: Tensor, p: float) -> Tensor:
     """The p-norm along dimension 0 of non-negative values, with no overflow or underflow in the powers."""
+    if p == 2 and norms.ndim == 1 and devices.is_host(norms.device):
+        return devices.host_scalar(math.hypot(*norms.tolist()))
     peak = norms.amax(0)
     if p == math.inf:
         return peak
@@ -54,12 +56,13 @@ def combine(norms: Tensor, p: float) -> Tensor:
 
 
 def combine_groups(norms: Tensor, group_of: Tensor, groups: int, p: float) -> Tensor:
-    """The p-norm of each group of ``norms``; ``group_of`` gives each one's group."""
-    peaks = norms.new_zeros(groups).scatter_reduce_(0, group_of, norms, "amax")
+    """The p-norm of each group of the columns of ``norms``; ``group_of`` gives each column's group."""
+    zeros = norms.new_zeros(len(norms), groups)
+    peaks = zeros.scatter_reduce(1, group_of.expand_as(norms), norms, "amax")
     if p == math.inf:
         return peaks
     scale = peaks.clamp_min(torch.finfo(norms.dtype).tiny)
-    return norms.new_zeros(groups).index_add_(0, group_of, (norms / scale[group_of]) ** p) ** (1 / p) * scale
+    return zeros.index_add_(1, group_of, (norms / scale[:, group_of]) ** p) ** (1 / p) * scale
 
 
 def _accelerator_norms(tensors: list[Tensor], p: float) -> Tensor:

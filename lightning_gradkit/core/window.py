@@ -47,11 +47,10 @@ class Window:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._waiting, self._totals = [], state["totals"]
 
-    def _fold(self) -> None:
-        if not self._waiting:
-            return
-        values = torch.stack(self._waiting).detach().to(wide_dtype(self._waiting[0].device))
-        self._waiting = []
+    def add_rows(self, values: Tensor) -> None:
+        """Add several values at once, stacked along dimension 0."""
+        self._fold()
+        values = values.detach().to(wide_dtype(values.device))
         finite = values.isfinite()
         sums, count, maximum = values.where(finite, 0), finite.sum(0), values.where(finite, -math.inf).amax(0)
         if self._totals is not None:
@@ -60,3 +59,8 @@ class Window:
             count, maximum = count + earlier[1], maximum.maximum(earlier[2])
         # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding.
         self._totals = torch.stack([sums.cumsum(0)[-1], count.to(values.dtype), maximum])
+
+    def _fold(self) -> None:
+        if self._waiting:
+            values, self._waiting = torch.stack(self._waiting), []
+            self.add_rows(values)

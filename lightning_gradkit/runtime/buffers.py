@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.compat import local_shard
+from ..core.host_copy import is_writable
 from . import compat
 
 
@@ -48,6 +49,5 @@ class BufferKeeper:
     @torch.no_grad()
     def restore(self, only_nonfinite: bool = False) -> None:
         for buffer, copy in zip(*self._pairs(self._live()), strict=True):
-            # Caches built during validation are inference tensors, and an expanded view cannot be written.
-            if not buffer.is_inference() and 0 not in buffer.stride():
+            if is_writable(buffer):
                 buffer.copy_(buffer.where(buffer.isfinite(), copy) if only_nonfinite else copy)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -135,7 +136,7 @@ class KitCallback(pl.Callback):
         for callback in callbacks_of(trainer, KitCallback):
             callback.write_incident(trainer, incident)
 
-    @property
+    @cached_property  # Lightning asks for it at every hook
     def state_key(self) -> str:
         identity = self.identity()
         return self._generate_state_key(**identity) if identity else type(self).__qualname__

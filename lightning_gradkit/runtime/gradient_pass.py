@@ -1,10 +1,12 @@
 """Measure, judge, edit, propose, apply, observe: once a step, for all gradient callbacks."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,7 +46,7 @@ class GradientPass:
         self.steps: list[GradientStep] = []
         self.buffers: BufferKeeper | None = None
         self._layouts: dict[int, tuple[list[int], Layout]] = {}
-        self._losses: list[Tensor] = []
+        self._losses: list[Tensor | float] = []
         self._losses_used = self._backward_ran = self._batch_ended = self._warned = False
         self._unguarded: set[str] = set()
 
@@ -83,18 +85,16 @@ class GradientPass:
             return
         if self._losses_used:
             self._losses, self._losses_used = [], False
-        device = trainer.strategy.root_device
-        loss = compat.plain_scalar(loss).to(device, devices.wide_dtype(device))
-        scaler = compat.active_scaler(trainer)
-        scale = None if scaler is None else compat.loss_scale(scaler)
-        self._losses.append(loss if scale is None else loss / scale.reshape(()))
+        scale = _scale(trainer)
+        scaled = devices.number_if_free(compat.plain_scalar(loss))
+        self._losses.append(scaled / scale if isinstance(scale, Tensor) or scale else math.nan)
 
     def end_batch(self) -> None:
         """Buffers return only now, because a second optimizer's backward may still need their values."""
         if self._batch_ended or self.buffers is None:
             return
         self._batch_ended = True
-        guarded = [step for step in self.steps if step.measured and step.on_host]
+        guarded = [step for step in self.steps if step.measured and step.guarded]
         if any(step.vetoed for step in guarded):
             self.buffers.restore()
         elif not all(step.finite for step in guarded):
@@ -131,7 +131,7 @@ class GradientPass:
             raise step.error
 
     def _process(self, step: GradientStep, members: list["GradientCallback"]) -> None:
-        guarded = any(member.guards for member in members)
+        guarded = step.guarded = any(member.guards for member in members)
         logged_order = _logged_order(members)
         orders = {logged_order, *(member.norm_type for member in members if member.norm_type)}
         ordered = sorted(orders | {2.0} if guarded else orders)
@@ -166,14 +166,17 @@ class GradientPass:
     def _loss_and_scale(self, step: GradientStep, members: list["GradientCallback"]) -> Tensor:
         """The vector (loss, 1 if there was one, loss scale)."""
         trainer, device = step.trainer, step.layout.device
-        extras = devices.upload([0, bool(self._losses), 1], devices.wide_dtype(device), device)
         if self._losses:
-            loss = reduce(torch.add, self._losses)
+            loss = reduce(add, self._losses)
             batches, planned = len(self._losses), trainer.accumulate_grad_batches
             short = trainer.lightning_module.automatic_optimization and batches != planned
-            extras[0] = step.own_loss = loss * planned / batches if short else loss
-        if step.scaler is not None and (scale := compat.loss_scale(step.scaler)) is not None:
-            extras[2] = scale.reshape(())
+            step.own_loss = loss * planned / batches if short else loss
+        values = [0.0 if step.own_loss is None else step.own_loss, bool(self._losses), _scale(trainer)]
+        numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
+        extras = devices.upload(numbers, devices.wide_dtype(device), device)
+        for place, value in enumerate(values):
+            if isinstance(value, Tensor):
+                extras[place] = value
         if not step.layout.spread and has_ranks(trainer) and any(m.needs_mean_loss for m in members):
             dist.all_reduce(extras)
             extras /= trainer.world_size
@@ -209,6 +212,12 @@ class GradientPass:
             self.tallies[index].load_state_dict(tally)
 
 
+def _scale(trainer: pl.Trainer) -> Tensor | float:
+    scaler = compat.active_scaler(trainer)
+    scale = None if scaler is None else compat.loss_scale(scaler)
+    return 1.0 if scale is None else devices.number_if_free(scale)
+
+
 def _logged_order(members: list["GradientCallback"]) -> float:
     """The p of ``grad/norm``: the clippers' if they have one, and 2 wherever there is a choice."""
     choices = [(not m.clips, m.norm_type != 2, m.norm_type) for m in members if m.norm_type]
@@ -230,7 +239,8 @@ def _clip(step: GradientStep, members: list["GradientCallback"], orders: list[fl
     if not proposals:
         return
     finite = step.finite if step.edited is step.before else step.edited.total(orders[0]).isfinite()
-    step.factor = factor = reduce(torch.minimum, proposals).where(finite, 1.0)
+    factor = reduce(torch.minimum, proposals)
+    step.factor = factor = factor if devices.is_host(finite.device) and finite else factor.where(finite, 1.0)
     if factor.ndim:
         slots = [step.layout.slots[position] for position in step.positions]
         factor = factor[devices.upload(slots, torch.int64, factor.device)]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 
 from ..core import arguments
+from ..core.names import short_list
 from ..core.norms import combine
 from .evidence import Evidence
 from .framework import pl
@@ -16,12 +17,16 @@ from .pipeline import GradientCallback
 from .step import GradientStep
 
 _LAYERS_NAMED = 3
+_PARAMETERS_RECORDED = 50
 
 
 class Guard(GradientCallback):
     """A gradient callback that judges on the host and reports what it did through ``flag``."""
 
     guards = True
+    nonfinite_rank: ClassVar[int] = 1  # of the guards on an optimizer, the lowest deals with non-finite steps
+    policy = "skip"
+    max_consecutive = 25
 
     def __init__(
         self,
@@ -35,7 +40,53 @@ class Guard(GradientCallback):
         super().__init__(optimizers, log_every_n_steps, rank_local)
         self.restore_buffers = arguments.flag("restore_buffers", restore_buffers)
         self._evidence = Evidence(save_batches, arguments.flag("locate", locate))
+        self._in_a_row: dict[int, int] = {}
         self._flagged: list[tuple[GradientStep, str, str, dict[str, Any], type[Exception] | None]] = []
+
+    def reset(self) -> None:
+        self._in_a_row = {}
+
+    def save_statistics(self) -> Any:
+        return {"in_a_row": dict(self._in_a_row)}
+
+    def load_statistics(self, statistics: Any) -> None:
+        self._in_a_row = dict(statistics["in_a_row"])
+
+    def save_state(self) -> dict[str, Any]:
+        return self.save_statistics()
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.load_statistics(state)
+
+    def judge(self, step: GradientStep) -> bool:
+        """Deal with a non-finite step, unless another guard does."""
+        index = step.optimizer_index
+        if step.finite:
+            self._in_a_row[index] = 0
+            return False
+        guards = [member for member in self.shared.members if isinstance(member, Guard) and member.covers(index)]
+        if min(guards, key=lambda guard: guard.nonfinite_rank) is not self:
+            return False
+        if step.is_scale_search:
+            return True
+        count = self._in_a_row[index] = self._in_a_row.get(index, 0) + 1
+        bad = (~step.before.per_tensor[2.0].isfinite()).nonzero().flatten().tolist()
+        names = [step.layout.names[slot] for slot in bad]
+        zeroes = self.policy == "zero" and step.scaler is None and count < self.max_consecutive
+        stops = self.policy == "raise" or count >= self.max_consecutive
+        if self.policy == "raise":
+            action = "Use NonFiniteGuard(policy='skip') to train on past such steps."
+        elif stops:
+            action = (
+                f"That makes {count} steps in a row, so training stops. Check the data, the loss and the "
+                "learning rate; NonFiniteGuard(locate=True) names the module, and max_consecutive sets this limit."
+            )
+        else:
+            action = "The bad entries were set to zero." if zeroes else "The step was skipped."
+        message = f"Non-finite gradients in {short_list(names)}. {action}"
+        error = FloatingPointError if stops else None
+        self.flag(step, "nonfinite", message, error, parameters=names[:_PARAMETERS_RECORDED])
+        return not zeroes
 
     def describe(self, step: GradientStep) -> dict[str, Any]:
         """The details that every gradient incident has."""
@@ -45,7 +96,7 @@ class Guard(GradientCallback):
             "norm": step.total_norm().item(),
             "lr": step.learning_rate,
         }
-        norms, usual = step.before.per_tensor[2.0], self.shared.tallies[step.optimizer_index].usual
+        norms, usual = step.before.per_tensor[2.0], self.shared.tallies[step.optimizer_index].usual()
         if usual is None or usual.shape != norms.shape:
             growth = norms.where(~norms.isfinite(), 0)
         else:
@@ -109,7 +160,7 @@ def _rank_at_fault(
 ) -> tuple[int, float | None, tuple[str, str] | None]:
     """The rank with the worst loss, and what it saw. A collective, but only on a step that went wrong."""
     seen: list[Any] = [None] * step.trainer.world_size
-    dist.all_gather_object(seen, (None if step.own_loss is None else step.own_loss.item(), source))
+    dist.all_gather_object(seen, (None if step.own_loss is None else float(step.own_loss), source))
 
     def badness(rank: int) -> tuple[bool, bool, float]:
         loss, found = seen[rank]

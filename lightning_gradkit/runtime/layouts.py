@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.compat import fsdp1_shard_counts, is_dtensor
+from ..core.compat import fsdp1_hides_parameters, fsdp1_shard_counts, is_dtensor
 from ..core.names import matches, without_wrappers
 from ..core.sharding import Layout
 from .framework import pl
@@ -41,3 +41,12 @@ def build_layout(trainer: pl.Trainer, optimizer: Optimizer, rank_local: Sequence
         rank_local={n for n, raw in zip(names, raw_names, strict=True) if raw in ignored or matches(n, rank_local)},
         fsdp1_counts=fsdp1_shard_counts(wrapped),
     )
+
+
+def check_whole_parameters(trainer: pl.Trainer, callback: str) -> None:
+    assert trainer.strategy.model is not None
+    if fsdp1_hides_parameters(trainer.strategy.model):
+        raise ValueError(
+            f"{callback} works tensor by tensor, and FSDP has flattened them into one. "
+            "Use FSDPStrategy(use_orig_params=True)."
+        )

@@ -63,6 +63,15 @@ class GradientCallback(KitCallback):
     def covers(self, optimizer_index: int) -> bool:
         return self.optimizers is None or optimizer_index in self.optimizers
 
+    def scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
+        """A group's rate as its scheduler set it, even while this callback lowers it."""
+        return None
+
+    def parameter_names(self, trainer: pl.Trainer) -> list[str]:
+        """Those of the covered optimizers, on all ranks. Known from ``on_fit_start`` on."""
+        indices = filter(self.covers, range(len(trainer.optimizers)))
+        return [name for index in indices for name in self.shared.layout(trainer, index).names]
+
     def identity(self) -> dict[str, Any]:
         settings = {
             "optimizers": self.optimizers,

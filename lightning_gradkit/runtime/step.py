@@ -14,6 +14,8 @@ from ..core.sharding import Layout, Norms
 from . import compat
 from .framework import pl
 
+_ON_HOST = torch.tensor(False, device="cpu"), torch.tensor(True, device="cpu")
+
 
 class GradientStep:
     """One optimizer's unscaled gradients on their way to an update.
@@ -37,9 +39,9 @@ class GradientStep:
         self.positions: list[int] = []
         self.gradients: list[Tensor] = []
         self.factor: Tensor | None = None
-        self.own_loss: Tensor | None = None  # this rank's, and only if there is a guard
+        self.own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
         self.error: Exception | None = None  # raised once the step is counted and undone
-        self.has_gradients = self.measured = self.vetoed = False
+        self.has_gradients = self.measured = self.guarded = self.vetoed = False
 
     def find_gradients(self) -> None:
         # Lightning leaves the unscaling to a fused optimizer, which comes too late for us.
@@ -54,7 +56,8 @@ class GradientStep:
 
     @cached_property
     def finite(self) -> Tensor:
-        return self.before.total(next(iter(self.before.per_tensor))) < math.inf
+        norm = self.before.total(next(iter(self.before.per_tensor)))
+        return _ON_HOST[norm.item() < math.inf] if self.on_host else norm < math.inf
 
     @cached_property
     def skipped(self) -> Tensor:
@@ -77,6 +80,8 @@ class GradientStep:
     @cached_property
     def healthy(self) -> Tensor:
         """Whether statistics may learn from this step."""
+        if self.on_host:
+            return _ON_HOST[bool(self.finite) and self.taken]
         return self.finite & ~self.skipped
 
     @property
@@ -84,7 +89,7 @@ class GradientStep:
         """Whether the norms can be read for free. They always can in a guard."""
         return devices.is_host(self.before.present.device)
 
-    @property
+    @cached_property
     def loss(self) -> float | None:
         """For guards: the unscaled loss behind these gradients, None if Lightning saw no backward."""
         loss, known, _ = self.before.extras.tolist()

@@ -1,16 +1,18 @@
 """The numbers about one optimizer's gradients that all gradient callbacks share."""
 
 import math
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.devices import number_if_free
 from ..core.norms import combine
 from ..core.window import Window
 from .step import GradientStep
 
-_USUAL_RATE = 0.05
+_USUAL_SPAN = 9
 
 
 class Tally:
@@ -19,17 +21,17 @@ class Tally:
     def __init__(self) -> None:
         self.window = Window()  # norm, non-finite, skipped, norm after clipping, clipped
         self.counts: Tensor | None = None  # non-finite and skipped steps before this window
-        self.usual: Tensor | None = None
+        self._recent: deque[Tensor] = deque(maxlen=_USUAL_SPAN)  # the per-tensor norms of healthy steps
         self.prefix = "grad/"
 
     def add(self, step: GradientStep, p: float, clips: bool) -> None:
         self.prefix = f"grad/{step.key_infix}"
         norm = step.total_norm(p)
         after, clipped = _after_clipping(step, p) if clips and not step.vetoed else (None, None)
-        if step.on_host:  # Python numbers are several times cheaper than tensor operations
-            row = [norm.item(), not step.finite.item(), not step.taken, math.nan, math.nan]
+        if step.on_host:
+            row = [norm.item(), not step.finite, not step.taken, math.nan, math.nan]
             if after is not None and clipped is not None and not row[1]:
-                row[3:] = after.item(), clipped.item()
+                row[3:] = float(after), float(clipped)
             self.window.add(torch.tensor(row, dtype=torch.float64, device="cpu"))
             return
         clipping = norm.new_full((2,), math.nan)
@@ -40,11 +42,12 @@ class Tally:
 
     def learn_usual(self, step: GradientStep) -> None:
         norms = step.before.per_tensor[2.0]
-        if self.usual is None or self.usual.shape != norms.shape:
-            self.usual = norms
-        else:  # capped, so that one spike that was let through does not become the yardstick
-            capped = norms.minimum(self.usual * 10).where(self.usual > 0, norms)
-            self.usual = self.usual.lerp(capped, _USUAL_RATE)
+        if self._recent and len(self._recent[0]) != len(norms):
+            self._recent.clear()
+        self._recent.append(norms)
+
+    def usual(self) -> Tensor | None:
+        return torch.stack(list(self._recent)).median(0).values if self._recent else None
 
     def collect(self) -> dict[str, Tensor]:
         if not self.window:
@@ -64,19 +67,20 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         window = self.window.state_dict()
-        return {"window": window, "counts": self.counts, "usual": self.usual, "prefix": self.prefix}
+        return {"window": window, "counts": self.counts, "recent": list(self._recent), "prefix": self.prefix}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.window.load_state_dict(state["window"])
         self.counts, self.prefix = state["counts"], state["prefix"]
-        self.usual = None if state["usual"] is None else state["usual"].cpu()
+        self._recent = deque((norms.cpu() for norms in state["recent"]), _USUAL_SPAN)
 
 
-def _after_clipping(step: GradientStep, p: float) -> tuple[Tensor, Tensor]:
+def _after_clipping(step: GradientStep, p: float) -> tuple[Any, Any]:
     """The norm that the optimizer sees, and whether anything was cut."""
     factor = step.factor
     if factor is not None and factor.ndim == 0 and step.edited is step.before:
-        return step.total_norm(p) * factor, factor < 1
+        applied = number_if_free(factor)
+        return number_if_free(step.total_norm(p)) * applied, applied < 1
     before = step.before.per_tensor[p]
     after = step.edited.per_tensor[p].to(before) * (1 if factor is None else factor.to(before))
     return combine(after, p), (after < before).any()

@@ -184,7 +184,7 @@ def test_a_group_added_in_mid_run_is_clipped_too():
     assert len(rows.column("grad/layer/net.0")) == 2
 
 
-def test_unsupported_set_ups_are_refused(monkeypatch):
+def test_unsupported_set_ups_are_refused():
     with pytest.raises(ValueError, match="Remove gradient_clip_val"):
         fit(Regression(), make_batches(), gk.GradClip(), gradient_clip_val=0.5)
     with pytest.raises(ValueError, match="LBFGS"):
@@ -193,9 +193,8 @@ def test_unsupported_set_ups_are_refused(monkeypatch):
         fit(Regression(), make_batches(), gk.GradClip(optimizers=1))
     with pytest.raises(ValueError, match="matches no parameter"):
         fit(Regression(), make_batches(), gk.GradClip(rank_local="experts"))
-    monkeypatch.setattr("lightning.pytorch.strategies.deepspeed._DEEPSPEED_AVAILABLE", True)
     trainer = make_trainer(gk.GradMonitor())
-    trainer._accelerator_connector.strategy = pl.strategies.DeepSpeedStrategy(config={})
+    trainer._accelerator_connector.strategy = object.__new__(pl.strategies.DeepSpeedStrategy)  # not installed
     with pytest.raises(ValueError, match="DeepSpeed"):
         trainer.callbacks[0].setup(trainer, Regression(), "fit")
 

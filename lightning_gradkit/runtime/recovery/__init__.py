@@ -1,0 +1,1 @@
+"""What SpikeGuard and Rollback are made of."""
