@@ -8,6 +8,7 @@ from ..runtime import compat_stepping
 from ..runtime.framework import pl
 from ..runtime.pipeline import GradientCallback
 from ..runtime.step import GradientStep
+from ..runtime.updates import is_update
 
 
 class HoldSchedulers(GradientCallback):
@@ -15,7 +16,7 @@ class HoldSchedulers(GradientCallback):
 
     That is a step which a guard or the loss scaler refused, or which had no gradients. Schedulers that step
     once an epoch are left alone. Under manual optimization, ``scheduler.step()`` does nothing from its
-    optimizer's skipped step until the next step or the end of the batch.
+    optimizer's skipped step until its next step, the next batch, a validation or the epoch's end.
 
     Args:
         optimizers: The indices of the optimizers whose schedulers to hold. All by default.
@@ -31,6 +32,12 @@ class HoldSchedulers(GradientCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_undo": None, "_muted": []}
+
+    def save_state(self) -> dict[str, Any]:
+        return {"skipped": self._skipped}  # plateau schedulers step after a batch's checkpoint
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._skipped = state["skipped"]
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
@@ -57,13 +64,13 @@ class HoldSchedulers(GradientCallback):
         self._unmute()
 
     def observe(self, step: GradientStep) -> None:
-        trainer = step.trainer
+        trainer, skipped = step.trainer, not is_update(step)
         configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is step.optimizer]
         if trainer.lightning_module.automatic_optimization:
-            self._skipped = any(config.interval == "step" for config in configs) and not step.taken
+            self._skipped = any(config.interval == "step" for config in configs) and skipped
             return
         self._unmute(step.optimizer)
-        for scheduler in (config.scheduler for config in configs if not step.taken):
+        for scheduler in (config.scheduler for config in configs if skipped):
             # `if trainer.is_last_batch: scheduler.step()` is Lightning's recipe for an epoch scheduler.
             by_epoch = getattr(scheduler, "last_epoch", trainer.current_epoch + 1) <= trainer.current_epoch
             if not (trainer.is_last_batch and by_epoch):

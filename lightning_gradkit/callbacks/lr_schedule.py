@@ -19,6 +19,7 @@ from ..runtime.callback import callbacks_of
 from ..runtime.framework import pl
 from ..runtime.pipeline import GradientCallback
 from ..runtime.step import GradientStep
+from ..runtime.updates import is_update
 
 
 class LRSchedule(GradientCallback):
@@ -70,8 +71,7 @@ class LRSchedule(GradientCallback):
         if cycle_steps is not None and schedule.curve != "sgdr":
             raise ValueError("Only name='sgdr' has cycles. Remove cycle_steps.")
         self._undo: ExitStack | None = None
-        self._taken: bool | None = None
-        self._in_step = False
+        self._taken = self._in_step = False
         self.reset()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class LRSchedule(GradientCallback):
                 self._apply(index, optimizer)
 
     def observe(self, step: GradientStep) -> None:
-        self._taken = step.taken
+        self._taken = is_update(step)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         if self._undo is not None:
@@ -158,7 +158,7 @@ class LRSchedule(GradientCallback):
 
     def _step(self, trainer: pl.Trainer, step: Callable, optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
         """Outside ``optimizer.step`` and its hooks, and once however often it calls the closure."""
-        self._taken, self._in_step = None, True
+        self._taken, self._in_step = False, True
         try:
             result = step(optimizer, *args, **kw)
         finally:
@@ -189,7 +189,7 @@ class LRSchedule(GradientCallback):
         if schedule.total_steps is not None or not schedule.needs_total:
             self._sized, self._sized_for = schedule, None
             return
-        if trainer.reload_dataloaders_every_n_epochs and limits == self._sized_for:
+        if trainer.reload_dataloaders_every_n_epochs and limits == self._sized_for:  # type: ignore[attr-defined]
             return  # this epoch's length may not be the one that the run was sized by
         total = _planned_updates(trainer)
         if math.isinf(total):

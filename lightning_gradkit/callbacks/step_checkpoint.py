@@ -2,17 +2,11 @@
 
 import os
 import re
-import shutil
-import zipfile
 from pathlib import Path
 from typing import Any
 
-from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
-
 from ..core import arguments
-from ..runtime import compat_stepping
+from ..runtime import checkpoint_files, compat_stepping
 from ..runtime.callback import callbacks_of, check_state_version
 from ..runtime.framework import check_import_name, pl
 from ..runtime.loss_history import LossHistory, batch_loss
@@ -28,7 +22,8 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
     """Save ``iter_<N>.ckpt`` every N updates, and at the end if there was an update since.
 
     It adds an ``ExactResume`` to the Trainer unless there is one. ``ckpt_path="last"`` finds the newest whole
-    file, also after a kill in the middle of a save. An update is a batch on which any optimizer stepped.
+    file, also after a kill in the middle of a save. Updates are counted as ``global_step`` counts
+    them, skipped ones too, but at most one a batch.
 
     Args:
         every_n_steps: The updates between two checkpoints.
@@ -40,7 +35,11 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
     def __init__(self, every_n_steps: int, dirpath: str | Path | None = None, *, keep_last: int | None = None) -> None:
         self.every_n_steps = arguments.integer("every_n_steps", every_n_steps)
         self.keep_last = None if keep_last is None else arguments.integer("keep_last", keep_last)
+        if dirpath:  # ModelCheckpoint takes "file://" for the name of a folder
+            dirpath = checkpoint_files.local_path(str(dirpath)) or dirpath
         super().__init__(dirpath=dirpath, every_n_train_steps=self.every_n_steps, save_top_k=-1)
+        self._files: list[str]
+        self._history: LossHistory
         self._reset()
 
     @property
@@ -99,7 +98,7 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
         unseen = trainer.global_step - self._global_step
         self._updates += -(-unseen // max(1, len(trainer.optimizers)))
         self._global_step, self._saved = trainer.global_step, self._updates
-        if trainer.is_global_zero and not trainer.global_step and self._find_last_checkpoints(trainer):
+        if trainer.is_global_zero and not trainer.global_step and self._on_disk(trainer):
             pl.utilities.rank_zero_warn(
                 f"{self.dirpath} holds an earlier run's checkpoints, which this run will overwrite. "
                 "Pass ckpt_path='last' to fit() to resume it, or choose another dirpath."
@@ -127,7 +126,7 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
 
     def _reset(self) -> None:
         self._updates = self._saved = self._global_step = 0
-        self._files: list[str] = []
+        self._files = []
         self._history = LossHistory(_HISTORY_POINTS)
         self.best_model_path = self.last_model_path = ""
 
@@ -141,12 +140,14 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
             self._files = [*(each for each in self._files if each != name), name]
         # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
         # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
-        local = isinstance(self._fs, LocalFileSystem)
-        renames = local and type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO
-        trainer.save_checkpoint(path + _PARTIAL if renames else path, weights_only=False)
+        local = checkpoint_files.local_path(path)
+        if local and type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
+            trainer.save_checkpoint(local + _PARTIAL, weights_only=False)
+            if trainer.is_global_zero:
+                checkpoint_files.publish(local + _PARTIAL, local)
+        else:
+            trainer.save_checkpoint(path, weights_only=False)
         if trainer.is_global_zero:
-            if renames:
-                _publish(path + _PARTIAL, path)
             with tolerate_outage("Deleting old checkpoints"):
                 self._prune(trainer)
         trainer.strategy.barrier()
@@ -155,51 +156,27 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
     def _prune(self, trainer: pl.Trainer) -> None:
         while self.keep_last is not None and len(self._files) > self.keep_last:
             paths = [os.path.join(str(self.dirpath), name) for name in self._files]
-            if not any(_is_whole(self._fs, path) for path in reversed(paths[1:])):
+            if not any(map(checkpoint_files.is_whole, reversed(paths[1:]))):
                 return  # still being written in the background
             trainer.strategy.remove_checkpoint(paths[0])
             del self._files[0]
 
+    def _on_disk(self, trainer: pl.Trainer) -> list[tuple[int, str]]:
+        directory = compat_stepping.checkpoint_directory(self, trainer)
+        return checkpoint_files.newest_first(directory, rf"iter_(\d+){re.escape(self.FILE_EXTENSION)}")
+
     def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
         """What ``ckpt_path="last"`` asks each ModelCheckpoint."""
-        fs, directory = url_to_fs(compat_stepping.checkpoint_directory(self, trainer))
-        fs.invalidate_cache()
-        pattern = re.compile(rf"iter_(\d+){re.escape(self.FILE_EXTENSION)}")
-        found = []
-        for path in fs.ls(directory, detail=False) if fs.isdir(directory) else ():
-            if match := pattern.fullmatch(path.rstrip("/").rpartition("/")[2]):
-                found.append((_modified(fs, path), int(match[1]), path))
-        newest = next((path for _, _, path in sorted(found, reverse=True) if _is_whole(fs, path)), None)
-        if newest is None:
-            return set()
-        return {newest if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(newest)}
-
-
-def _publish(partial: str, path: str) -> None:
-    if os.path.isfile(partial):  # or a power cut could leave the new name on an empty file
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-    if os.path.isdir(path):
-        shutil.rmtree(path)
-    os.replace(partial, path)
-
-
-def _last_part(fs: AbstractFileSystem, path: str) -> str:
-    """A sharded checkpoint is a directory, which Lightning closes with ``meta.pt``, DeepSpeed with ``latest``."""
-    if not fs.isdir(path):
-        return path
-    return f"{path}/latest" if fs.exists(f"{path}/latest") else f"{path}/meta.pt"
-
-
-def _modified(fs: AbstractFileSystem, path: str) -> float:
-    part = _last_part(fs, path)
-    return fs.modified(part).timestamp() if fs.exists(part) else 0.0
-
-
-def _is_whole(fs: AbstractFileSystem, path: str) -> bool:
-    """torch writes a zip archive, whose index comes last."""
-    part = _last_part(fs, path)
-    if not fs.exists(part) or part.endswith("/latest"):
-        return fs.exists(part)
-    with fs.open(part, "rb") as file:
-        return zipfile.is_zipfile(file)
+        found = self._on_disk(trainer)
+        for position, (updates, path) in enumerate(found):
+            if not checkpoint_files.is_whole(path):
+                pl.utilities.rank_zero_warn(f"{path} is incomplete, and is passed over.")
+                continue
+            further, other = max(found[position:])
+            if further > updates:
+                pl.utilities.rank_zero_warn(
+                    f"The last checkpoint is {path}, because it was written after {other}. If the files were "
+                    "copied without their times, name the one that you want in ckpt_path."
+                )
+            return {path}
+        return set()

@@ -64,10 +64,11 @@ class StepProgressBar(pl.callbacks.TQDMProgressBar):
     """
 
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
+        self.leave = arguments.flag("leave", leave)
         super().__init__(
             arguments.integer("refresh_rate", refresh_rate, at_least=0),
             arguments.integer("process_position", process_position, at_least=0),
-            arguments.flag("leave", leave),
+            self.leave,
         )
         self._feed = _BarFeed(self.refresh_rate)
         self._loss: Tensor | None = None
@@ -98,9 +99,9 @@ class StepProgressBar(pl.callbacks.TQDMProgressBar):
         self._feed.setup(trainer, pl_module, stage)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, *args: Any) -> None:
-        epochs = trainer.fit_loop.epoch_progress.current
+        epochs: Any = trainer.fit_loop.epoch_progress.current
         repeated = epochs.started == epochs.ready  # ExactResume calls this hook in the middle of an epoch
-        if self._leave and self._placed:
+        if self.leave and self._placed:
             self.train_progress_bar = self.init_train_tqdm()
         self._place(trainer, trainer.fit_loop.batch_idx + 1 if repeated else 0)
 
@@ -131,7 +132,10 @@ class StepProgressBar(pl.callbacks.TQDMProgressBar):
         if callbacks_of(trainer, _BarFeed):
             values["skipped"] = self._feed.skipped
         ours = dict(zip(values, read_scalars(list(values.values())), strict=True))
-        shown = {key: int(value) if key == "skipped" else value for key, value in ours.items()}
+        # Lightning pads a NaN to "nan.0".
+        shown: dict[str, Any] = {key: value if math.isfinite(value) else str(value) for key, value in ours.items()}
+        if "skipped" in ours:
+            shown["skipped"] = int(ours["skipped"])
         return {**shown, **theirs}
 
     def _place(self, trainer: pl.Trainer, done: int) -> None:

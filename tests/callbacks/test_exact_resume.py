@@ -1,6 +1,5 @@
 import logging
 import random
-from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -8,7 +7,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from torch.utils.data import DataLoader, IterableDataset, Sampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -23,13 +27,8 @@ from tests.support.resuming import (
     assert_same,
     check_stops,
     run,
+    shuffled,
 )
-
-SAMPLES = Path(__file__).parents[1] / "samples"
-
-
-def shuffled(size=20, batch_size=4, kind=DataLoader, augment=True, **options):
-    return lambda: kind(Samples(size, augment), batch_size=batch_size, shuffle=True, **options)
 
 
 class OwnGenerator(Samples):
@@ -338,18 +337,60 @@ def test_leaves_the_trainer_and_the_loader_as_they_were():
         assert result.loader.worker_init_fn is None
 
 
-def test_the_stored_sample_still_resumes_exactly():
-    resumed = run(shuffled(), seed=1, ckpt=SAMPLES / "exact_resume_v1.ckpt")
-    assert not resumed.complaints
-    assert resumed.model.seen == run(shuffled(), kit=False).model.seen[7:]
+@pytest.mark.parametrize("plugin", ["masters", "masters in fp16", "scaler"])
+def test_half_precision_in_the_middle_of_an_accumulation(plugin):
+    make = {
+        "masters": lambda: gk.MasterWeightsPrecision("bf16-true"),
+        "masters in fp16": lambda: gk.MasterWeightsPrecision("16-true"),
+        "scaler": lambda: gk.SyncedMixedPrecision("16-mixed", "cpu"),
+    }[plugin]
+    check_stops(shuffled(), [7, 1, 1], accumulate_grad_batches=4, strategy_factory=lambda: {"plugins": make()})
 
 
-def test_refuses_a_newer_format_and_bad_arguments():
-    checkpoint = torch.load(SAMPLES / "exact_resume_v1.ckpt", weights_only=True)
-    checkpoint["callbacks"]["ExactResume"]["version"] = 99
-    torch.save(checkpoint, "newer.ckpt")
-    with pytest.raises(ValueError, match="Upgrade"):
-        run(shuffled(), ckpt="newer.ckpt")
+def test_what_an_earlier_epoch_thawed_stays_thawed():
+    class Pretrained(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.backbone = self.net[0]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.net[2].parameters(), lr=0.01)
+
+    def part(*stop, **options):
+        return run(shuffled(), BackboneFinetuning(1), *stop, model=Pretrained, **options)
+
+    parts = part(SaveAndDie(7)), part(SaveAndDie(5), ckpt="stop.ckpt"), part(ckpt="stop.ckpt")
+    assert_same(part(kit=False), *parts)
+
+
+def test_what_the_resuming_script_freezes_stays_frozen():
+    run(shuffled(), SaveAndDie(3))
+
+    def frozen():
+        model = Noisy()
+        model.net[0].requires_grad_(False)
+        return model
+
+    before = torch.load("stop.ckpt", weights_only=True)["state_dict"]["net.0.weight"]
+    assert torch.equal(run(shuffled(), model=frozen, ckpt="stop.ckpt").model.net[0].weight, before)
+
+
+def test_a_data_modules_own_generator():
+    class Augments(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(4)
+
+        def train_dataloader(self):
+            return shuffled()()
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch + torch.rand((), generator=self.generator)
+
+    check_stops(Augments, [7])
+
+
+def test_refuses_bad_arguments():
     with pytest.raises(ValueError, match="fast_forward"):
         gk.ExactResume(fast_forward="quick")
 

@@ -1,17 +1,24 @@
 """A small, very random training run that can be stopped anywhere and compared with an unbroken one."""
 
+import math
 import random
 import warnings
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import lightning_gradkit as gk
 from tests.support.trainers import make_trainer
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def noise():
@@ -78,6 +85,10 @@ class Validated(Noisy):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "val"}}
 
 
+def shuffled(size=20, batch_size=4, kind=DataLoader, augment=True, **options):
+    return lambda: kind(Samples(size, augment), batch_size=batch_size, shuffle=True, **options)
+
+
 class Killed(Exception):
     pass
 
@@ -117,12 +128,9 @@ def run(loader, *callbacks, model=Noisy, seed=0, ckpt=None, kit=True, **options)
     callbacks = [*([gk.ExactResume()] if kit else []), *callbacks]
     saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in callbacks)
     trainer = make_trainer(*callbacks, enable_checkpointing=saves, **options)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, suppress(Killed):
         warnings.simplefilter("always")
-        try:
-            trainer.fit(module, data, ckpt_path=ckpt)
-        except Killed:
-            pass
+        trainer.fit(module, data, ckpt_path=ckpt)
     return Run(module, trainer, data, [str(warning.message) for warning in caught])
 
 
@@ -144,3 +152,23 @@ def check_stops(loader, *plans, hook="on_train_batch_end", **options):
             parts.append(run(loader, *stop, seed=len(parts), ckpt="stop.ckpt" if parts else None, **options))
         assert_same(whole, *parts)
     return whole, parts
+
+
+class Rates(pl.Callback):
+    """The learning rates with which each optimizer was about to step."""
+
+    def __init__(self):
+        self.by_optimizer = defaultdict(list)
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.by_optimizer[trainer.optimizers.index(optimizer)].append(float(optimizer.param_groups[-1]["lr"]))
+
+    @property
+    def seen(self):
+        return self.by_optimizer[0]
+
+
+def cosine(steps, warmup, total, peak=0.1):
+    """The closed form, at the default floor."""
+    curve = (t / warmup if t < warmup else (1 + math.cos(math.pi * (t - warmup) / (total - warmup))) / 2 for t in steps)
+    return pytest.approx([peak * max(0.05, factor) for factor in curve])

@@ -229,12 +229,3 @@ def is_running(function: Callable) -> bool:
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame is not None
-
-
-def unsaved_buffers(module: torch.nn.Module) -> set[str]:
-    """Buffers with ``persistent=False``. Asking ``state_dict()`` would gather a sharded model."""
-    return {
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, child in module.named_modules()
-        for name in child._non_persistent_buffers_set
-    }

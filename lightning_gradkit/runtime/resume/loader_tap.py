@@ -52,6 +52,8 @@ class LoaderTap:
         self._log = WorkerLog()
         self._birth: States = {}
         self._carried: dict[str, Any] | None = None
+        self._first_draws: list[tuple[int, States]]
+        self._last_draws: deque[tuple[int, States]]
         self._begin({})
 
     def __getattr__(self, name: str) -> Any:
@@ -100,6 +102,7 @@ class LoaderTap:
             native = [(self._count, deepcopy(self.loader.state_dict()))]
         return {
             "count": self._count,
+            "ended": self._ended,
             "drained": self._is_drained(),
             "start": self._start,
             "draws": dict([*self._first_draws, *self._last_draws]),
@@ -158,7 +161,11 @@ class LoaderTap:
                 break
         else:
             problems.append(self._mismatch(mode))
-        self._first_draws, self._last_draws = [], deque(maxlen=_KEPT_DRAWS)
+        if state["ended"]:  # a dataset may prepare its next pass after its last sample
+            next(self._source, None)
+            self._ended = True
+        self._first_draws.clear()
+        self._last_draws.clear()
         for number, states in state["draws"].items():
             self._note_draw(number, states)
         self._drew_late, self._log = state["drew_late"], log
@@ -167,8 +174,7 @@ class LoaderTap:
     def _begin(self, start: States, reused: bool = False) -> None:
         self._start, self._reused, self._carried = start, reused, None
         self._count, self._ended, self._drew_late = 0, False, False
-        self._first_draws: list[tuple[int, States]] = []
-        self._last_draws: deque[tuple[int, States]] = deque(maxlen=_KEPT_DRAWS)
+        self._first_draws, self._last_draws = [], deque(maxlen=_KEPT_DRAWS)
         self._snapshots: deque[tuple[int, Any]] = deque(maxlen=2)
         self._print = Fingerprint(None)
 

@@ -1,6 +1,7 @@
 """Reading and writing the random state of a process, and of the generators that an object holds."""
 
 import random
+import struct
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -18,6 +19,7 @@ GLOBAL_STREAMS = ("python", "numpy", "torch")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (Tensor, np.ndarray, str, bytes, type, ModuleType, FunctionType, random.SystemRandom, pl.Trainer)
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS = 6, 5000, 64
+_PYTHON_WORDS = struct.Struct("<625I")
 
 
 class Streams:
@@ -79,7 +81,8 @@ def _map(function: Any, value: Any) -> Any:
 
 
 def _search(root: object) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    queue, seen = deque([("", root, 0)]), set()
+    queue = deque([("", root, 0)])
+    seen: set[int] = set()
     while queue and len(seen) < _MAX_OBJECTS:
         path, parent, depth = queue.popleft()
         is_container = isinstance(parent, (dict, list, tuple))
@@ -112,7 +115,8 @@ def _read(source: Any) -> Any:
     if isinstance(source, torch.Generator):
         return source.get_state().numpy().tobytes()
     if source is random or isinstance(source, random.Random):
-        return source.getstate()
+        version, words, gauss = source.getstate()
+        return version, _PYTHON_WORDS.pack(*words), gauss  # 625 integers would be slow to send and to save
     if source is np.random or isinstance(source, _GENERATORS):
         return _without_arrays(_numpy_state(source))
     return source if type(source) is int else None
@@ -122,7 +126,7 @@ def _write(source: Any, state: Any) -> None:
     if isinstance(source, torch.Generator):
         source.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif source is random or isinstance(source, random.Random):
-        source.setstate((state[0], tuple(state[1]), state[2]))
+        source.setstate((state[0], _PYTHON_WORDS.unpack(state[1]), state[2]))
     elif isinstance(source, np.random.Generator):
         source.bit_generator.state = _with_arrays(state, _numpy_state(source))
     elif source is np.random or isinstance(source, np.random.RandomState):

@@ -13,6 +13,7 @@ from .. import compat
 from ..framework import pl
 from . import compat_loader
 from .compat_loops import Loops, is_running
+from .compat_parameters import pending_gradients, trainable
 from .loader_tap import LoaderTap, length_of, tap
 from .random_streams import States, Streams, read_device
 
@@ -42,6 +43,7 @@ class Recorder:
         self.stepped = True
         self._batch_start: dict[str, Any] = {}
         self._before_validation: States = {}
+        self._trainable: dict[str, bool] = {}
         self._host = Streams()
         undo.callback(self.untap)
         self.loops.wrap_all(
@@ -62,7 +64,7 @@ class Recorder:
             return {"stage": FRESH}
         trainer, loops = self.trainer, self.loops
         validation = loops.validation_loaders
-        point = {
+        point: Point = {
             "stage": self.stage,
             "epoch": self.epoch,
             "counters": loops.counters(),
@@ -82,7 +84,9 @@ class Recorder:
             },
             "epoch_sums": [] if self.stage in (EPOCH_ENDING, EPOCH_OVER) else loops.epoch_sums(),
             "module_hook": None,
-            "gradients": {},
+            "gradients": None,
+            # Only what the run itself froze or thawed: the resuming script's own choice stands.
+            "trainable": dict(sorted(trainable(trainer.lightning_module).items() - self._trainable.items())),
             "problems": [],
         }
         ahead = point["fetcher"]["ahead"]
@@ -95,7 +99,11 @@ class Recorder:
         if not trainer.lightning_module.automatic_optimization:
             accumulating = not self.stepped
         if accumulating:
-            self._add_gradients(point)
+            point["gradients"] = pending_gradients(trainer)
+            if point["gradients"] is None:
+                point["problems"].append(
+                    "the checkpoint was taken during gradient accumulation, and sharded gradients are not saved"
+                )
         return point
 
     def layout(self) -> dict[str, Any]:
@@ -109,14 +117,14 @@ class Recorder:
         }
 
     def other_streams(self) -> Streams:
-        return Streams([self.trainer.lightning_module, self.loops.validation_loaders])
+        return Streams([self.trainer.lightning_module, self.loops.validation_loaders, self.loops.trainer.datamodule])
 
     def untap(self) -> None:
         if self.taps and self.loops.loaders == self.taps:
             self.loops.set_loaders([each.loader for each in self.taps])
 
     def _run(self, run: Callable) -> None:
-        self.frozen = None
+        self.frozen, self._trainable = None, trainable(self.trainer.lightning_module)
         if self.loops.loaders != self.taps:
             self.loops.forget_loaders()
         try:
@@ -203,9 +211,8 @@ class Recorder:
             hook = type(trainer.lightning_module).on_train_batch_end
             if phase == "started":
                 point["problems"].append("the checkpoint was taken in the middle of an update")
-            elif phase == "processed" and hook is not pl.LightningModule.on_train_batch_end:
-                if not is_running(hook):
-                    point["module_hook"] = {"outputs": _plain(self.outputs), "batch": _reads_batch(hook)}
+            elif phase == "processed" and hook is not pl.LightningModule.on_train_batch_end and not is_running(hook):
+                point["module_hook"] = {"outputs": _plain(self.outputs), "batch": _reads_batch(hook)}
             return compat.is_accumulating(trainer)
         fetched = [each.handed - handed for each, handed in zip(self.taps, start["handed"], strict=True)]
         point.update(stage=BETWEEN, counters=start["counters"], fetcher=start["fetcher"])
@@ -222,18 +229,6 @@ class Recorder:
                 "the checkpoint was taken during a batch, which may have reached buffers or gradients already"
             )
         return accumulating
-
-    def _add_gradients(self, point: Point) -> None:
-        """The micro-batches so far exist only as gradients, and under DDP only on this rank."""
-        named = self.trainer.lightning_module.named_parameters()
-        gradients = {name: parameter.grad for name, parameter in named if parameter.grad is not None}
-        sharded = (pl.strategies.FSDPStrategy, pl.strategies.DeepSpeedStrategy)
-        if isinstance(self.trainer.strategy, sharded) or any(type(g) is not Tensor for g in gradients.values()):
-            point["problems"].append(
-                "the checkpoint was taken during gradient accumulation, and sharded gradients are not saved"
-            )
-        else:
-            point["gradients"] = gradients
 
 
 def _batch_size(loader: Any) -> int | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..callback import KitCallback
 from ..framework import pl
 from . import compat_loader
-from .compat_loops import unsaved_buffers
+from .compat_parameters import restore_gradients, restore_trainable, unsaved_buffers
 from .loader_tap import LoaderTap
 from .random_streams import Streams, write_device
 from .recorder import BETWEEN, EPOCH_ENDING, EPOCH_OVER, TRAINED, VALIDATED, Point, Recorder
@@ -58,7 +58,7 @@ class Replay:
         if not self._point:
             return start()
         point, recorder, loops = self._point, self._recorder, self._loops
-        if self._trainer.reload_dataloaders_every_n_epochs:
+        if loops.trainer.reload_dataloaders_every_n_epochs:
             Streams().write(point["built"]["streams"])
             loops.rebuild(point["built"]["epoch"])
         recorder.epoch, recorder.epoch_streams = point["epoch"], point["epoch_streams"]
@@ -122,13 +122,13 @@ class Replay:
             state = point["loaders"][index if same_loaders else 0]
             keeps_native = same_loaders and state["native"] and "world size" not in names
             count = batches + ahead if not length or not batches else (batches + ahead - 1) % length + 1
-            moved = {"count": count, "checksums": [], "log": {}, "native": []}
+            moved: Point = {"count": count, "ended": False, "checksums": [], "log": {}, "native": []}
             loaders.append(state if keeps_native else {**state, **moved})
         counters = {**point["counters"], "batches": batches, "last_batch": finished}
         if point["stage"] in (TRAINED, VALIDATED) and not finished:
             counters["logger_step"] += not point["gradients"]
             point["stage"] = BETWEEN
-        point.update(loaders=loaders, counters=counters, ahead=[ahead] * len(taps), gradients={})
+        point.update(loaders=loaders, counters=counters, ahead=[ahead] * len(taps), gradients=None)
         point.update(module_hook=None, fetcher={"fetched": batches, "cycled": []}, moved=True)
         self._loops.place(point["epoch"], self._in_epoch, counters)
 
@@ -178,9 +178,9 @@ class Replay:
                     compat_loader.drop_iterator(loader)
         loops.latest_metrics().update(point["metrics"])
         loops.restore_epoch_sums(point["epoch_sums"])
-        for name, parameter in trainer.lightning_module.named_parameters():
-            if name in point["gradients"]:
-                parameter.grad = point["gradients"][name].to(parameter.device)
+        restore_trainable(trainer.lightning_module, point["trainable"])
+        if point["gradients"]:
+            restore_gradients(trainer, point["gradients"])
         streams = [self._recorder.other_streams(), *(each.streams for each in self._recorder.taps)]
         for each, states in zip(streams, [point["other_streams"], *point["streams"]], strict=False):
             each.write(states)
@@ -226,16 +226,17 @@ def _show(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _is_users(owner: Any) -> bool:
-    package = getattr(owner.on_train_epoch_start, "__module__", None) or ""
-    return package.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_gradkit")
+def _may_change_state(owner: Any) -> bool:
+    hook = getattr(owner.on_train_epoch_start, "__func__", None)
+    idle = hook in (pl.Callback.on_train_epoch_start, pl.LightningModule.on_train_epoch_start)
+    return not idle and not isinstance(owner, pl.callbacks.ProgressBar)
 
 
 @contextmanager
 def _saved_state_kept(trainer: pl.Trainer, callbacks: list[Any]) -> Iterator[None]:
     """Undo what a repeated hook does to anything in the checkpoint, which holds its first call's effect."""
-    module, users = trainer.lightning_module, [callback for callback in callbacks if _is_users(callback)]
-    if not users and not _is_users(module):
+    module, active = trainer.lightning_module, list(filter(_may_change_state, callbacks))
+    if not active and not _may_change_state(module):
         yield
         return
 
@@ -247,7 +248,7 @@ def _saved_state_kept(trainer: pl.Trainer, callbacks: list[Any]) -> Iterator[Non
     values = {name: each.to("cpu", copy=True) for name, each in tensors().items() if name not in unsaved}
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     options = [{key: deepcopy(value) for key, value in group.items() if key != "params"} for group in groups]
-    owners = [*users, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+    owners = [*active, *(config.scheduler for config in trainer.lr_scheduler_configs)]
     states = [deepcopy(owner.state_dict()) for owner in owners]
     yield
     for name, tensor in tensors().items():

@@ -1,0 +1,55 @@
+"""Finding checkpoints on any file system, and telling whole ones from those that a kill cut short."""
+
+import os
+import re
+import shutil
+import zipfile
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+
+def local_path(url: str) -> str | None:
+    fs, path = url_to_fs(url)
+    return path if isinstance(fs, LocalFileSystem) else None
+
+
+def newest_first(directory: str, pattern: str) -> list[tuple[int, str]]:
+    """The number that ``pattern`` captures and the path of each entry whose name it matches."""
+    fs, root = url_to_fs(directory)
+    fs.invalidate_cache()
+    found = []
+    for path in fs.ls(root, detail=False) if fs.isdir(root) else ():
+        if match := re.fullmatch(pattern, path.rstrip("/").rpartition("/")[2]):
+            part = _last_part(fs, path)
+            url = path if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
+            found.append((fs.modified(part).timestamp() if fs.exists(part) else 0.0, int(match[1]), url))
+    return [(number, url) for _, number, url in sorted(found, reverse=True)]
+
+
+def is_whole(url: str) -> bool:
+    """torch writes a zip archive, whose index comes last."""
+    fs, path = url_to_fs(url)
+    part = _last_part(fs, path)
+    if not fs.exists(part) or part.endswith("/latest"):
+        return fs.exists(part)
+    with fs.open(part, "rb") as file:
+        return zipfile.is_zipfile(file)
+
+
+def publish(partial: str, path: str) -> None:
+    """Give a finished local checkpoint its name."""
+    if os.path.isfile(partial):  # or a power cut could leave the new name on an empty file
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    os.replace(partial, path)
+
+
+def _last_part(fs: AbstractFileSystem, path: str) -> str:
+    """A sharded checkpoint is a directory, which Lightning closes with ``meta.pt``, DeepSpeed with ``latest``."""
+    if not fs.isdir(path):
+        return path
+    return f"{path}/latest" if fs.exists(f"{path}/latest") else f"{path}/meta.pt"

@@ -1,0 +1,195 @@
+import math
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, StochasticWeightAveraging
+from torch.utils.data import DataLoader
+
+import lightning_gradkit as gk
+from tests.support.models import Manual, Regression, TwoOptimizers, as_loader, batch_loss, flat_weights, make_batches
+from tests.support.resuming import Noisy, Rates, SaveAndDie, Stream, cosine, run, shuffled
+from tests.support.trainers import fp16_plugin, make_trainer
+
+TWO_BAD = {0: math.nan, 4: math.nan}
+UPDATES_BEFORE = [0, 0, 1, 2, 3, 3, 4, 5, 6, 7]
+
+
+def fit(*callbacks, model=None, count=10, weights=None, ckpt=None, **options):
+    rates = Rates()
+    trainer = make_trainer(*callbacks, rates, **options)
+    trainer.fit(model or Regression(), as_loader(make_batches(count, weights)), ckpt_path=ckpt)
+    return rates
+
+
+def test_trains_like_torchs_scheduler_and_keeps_the_groups_apart():
+    def groups(parameters):
+        first, *rest = parameters
+        return torch.optim.SGD([{"params": [first], "lr": 0.01}, {"params": rest}], lr=0.1)
+
+    class Scheduled(Regression):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    ours, theirs = Regression(optimizer=groups), Scheduled(optimizer=groups)
+    fit(gk.LRSchedule("cosine", floor=0), model=ours)
+    fit(model=theirs)
+    torch.testing.assert_close(flat_weights(ours), flat_weights(theirs))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "total"),
+    [
+        (Regression, {"max_epochs": 2}, 20),
+        (Regression, {"max_epochs": 2, "accumulate_grad_batches": 3}, 8),
+        (Regression, {"max_epochs": 5, "max_steps": 13}, 13),
+        (Regression, {"max_epochs": 2, "limit_train_batches": 0.4}, 8),
+        (Manual, {}, 10),
+        (TwoOptimizers, {}, 10),
+        (TwoOptimizers, {"max_steps": 14}, 7),
+    ],
+)
+def test_sizes_itself_and_peaks_at_update_n(model, options, total):
+    rates = fit(gk.LRSchedule("cosine", warmup_steps=3), model=model(), **options)
+    assert list(rates.by_optimizer.values()) == [cosine(range(total), 3, total)] * (1 + (model is TwoOptimizers))
+
+
+def test_sizes_itself_by_an_accumulation_schedule():
+    rates = fit(gk.LRSchedule("cosine", 3), GradientAccumulationScheduler({1: 4}), max_epochs=2)
+    assert rates.seen == cosine(range(13), 3, 13)
+
+
+@pytest.mark.filterwarnings("error:Detected call")
+@pytest.mark.parametrize("model", [Regression, Manual])
+@pytest.mark.parametrize("skipper", ["guard", "scaler", "fused", "synced", "masters"])
+def test_two_of_ten_skipped_steps_do_not_count(model, skipper, either_path):
+    plugins = {
+        "guard": lambda: None,
+        "synced": lambda: gk.SyncedMixedPrecision("16-mixed", "cpu", gk.SyncedGradScaler("cpu", 64.0)),
+        "masters": lambda: gk.MasterWeightsPrecision("16-true", scaler=gk.SyncedGradScaler("cpu", 64.0)),
+    }.get(skipper, lambda: fp16_plugin(init_scale=64.0))()
+    module = model(optimizer=partial(torch.optim.Adam, lr=0.1, fused=skipper == "fused"))
+    guards = [] if plugins else [gk.NonFiniteGuard()]
+    rates = fit(gk.LRSchedule("cosine", 3), *guards, model=module, weights=TWO_BAD, plugins=plugins)
+    assert rates.seen == cosine(UPDATES_BEFORE, 3, 10)
+    assert {int(state["step"]) for state in module.trainer.optimizers[0].state.values()} == {8}
+
+
+def test_a_batch_without_a_loss_does_not_count():
+    class Passes(Regression):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx in TWO_BAD else super().training_step(batch, batch_idx)
+
+    assert fit(gk.LRSchedule("cosine", 3), model=Passes()).seen == cosine(UPDATES_BEFORE, 3, 10)
+
+
+def test_each_optimizer_counts_its_own_updates():
+    class Alternates(TwoOptimizers):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(batch_loss(self.net, batch))
+            self.optimizers()[int(batch_idx % 3 == 0)].step()
+
+    schedules = gk.LRSchedule("cosine", 2, 6, optimizers=0), gk.LRSchedule("cosine", 1, 4, optimizers=1)
+    assert fit(*schedules, model=Alternates()).by_optimizer == {0: cosine(range(6), 2, 6), 1: cosine(range(4), 1, 4)}
+    assert fit(schedules[0], model=Alternates()).by_optimizer == {0: cosine(range(6), 2, 6), 1: [0.1] * 4}
+
+
+def test_lbfgs_advances_once_a_step():
+    model = Regression(optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3))
+    rates = fit(gk.LRSchedule("cosine", 3), model=model)
+    assert rates.seen[::3] == cosine(range(10), 3, 10)
+
+
+def test_a_tensor_rate_is_changed_in_place():
+    rate = torch.tensor(0.1)
+    rates = fit(gk.LRSchedule("cosine", 3), model=Regression(optimizer=partial(torch.optim.Adam, lr=rate)))
+    assert rates.seen == cosine(range(10), 3, 10)
+    assert rate.item() == pytest.approx(0.005)
+
+
+def test_a_group_that_is_added_later_joins_the_schedule():
+    class Thaws(Regression):
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net[2:].parameters())
+
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.optimizers[0].add_param_group({"params": self.net[:2].parameters(), "lr": 0.02})
+
+    rates = fit(gk.LRSchedule("cosine", 3), model=Thaws(), max_epochs=2)
+    assert rates.seen[10:] == cosine(range(10, 20), 3, 20, peak=0.02)
+
+
+@pytest.mark.parametrize("model", [Regression, Manual])
+def test_shows_in_the_learning_rate_monitor(model):
+    module = model()
+    fit(LearningRateMonitor("step"), gk.LRSchedule("cosine", 3), model=module)
+    assert module.trainer.logger.column("lr-SGD") == cosine(range(10), 3, 10)
+
+
+def test_resumes_with_its_own_count_and_without_it():
+    trainer = make_trainer(gk.LRSchedule("cosine", 3, 20), gk.NonFiniteGuard())
+    trainer.fit(Regression(), as_loader(make_batches(10, TWO_BAD)))
+    trainer.save_checkpoint("ours.ckpt", weights_only=False)
+    assert fit(gk.LRSchedule("cosine", 3), ckpt="ours.ckpt", max_epochs=2).seen == cosine(range(8, 18), 3, 20)
+
+    rates = Rates()
+    run(shuffled(), SaveAndDie(7))
+    run(shuffled(), gk.LRSchedule("cosine", 3), rates, ckpt="stop.ckpt")
+    assert rates.seen == cosine(range(7, 15), 3, 15, peak=0.01)
+
+
+def test_a_used_schedule_pickles_starts_again_and_leaves_the_strategy_alone():
+    schedule, model = gk.LRSchedule("cosine", 3), Regression()
+    fit(schedule, model=model)
+    assert "optimizer_step" not in vars(model.trainer.strategy)
+    assert fit(pickle.loads(pickle.dumps(schedule)), count=6).seen == cosine(range(6), 3, 6)
+
+
+def test_a_run_of_unknown_length_needs_total_steps():
+    with pytest.raises(ValueError, match="Give total_steps"):
+        make_trainer(gk.LRSchedule("cosine")).fit(Noisy(), DataLoader(Stream(), batch_size=4))
+    with pytest.warns(UserWarning, match="ends inside"):
+        fit(gk.LRSchedule("cosine", 10))
+
+
+@pytest.mark.parametrize("returned", [True, False])
+def test_refuses_an_optimizer_with_a_scheduler(returned):
+    class Scheduled(Regression):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+            return ([optimizer], [self.scheduler]) if returned else optimizer
+
+    with pytest.raises(ValueError, match="already has a scheduler"):
+        fit(gk.LRSchedule(), model=Scheduled())
+
+
+def test_refuses_other_callbacks_that_set_the_rate():
+    with pytest.raises(ValueError, match="already has a scheduler"):
+        fit(gk.LRSchedule(), gk.LRSchedule("linear", optimizers=0))
+    with pytest.raises(ValueError, match="StochasticWeightAveraging"):
+        fit(gk.LRSchedule(), StochasticWeightAveraging(0.1))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"name": "cosin"},
+        {"warmup_steps": -1},
+        {"warmup_steps": 0.1},
+        {"total_steps": 0},
+        {"total_steps": 5, "warmup_steps": 5},
+        {"floor": 1.5},
+        {"cycle_steps": 5},
+        {"t_mult": 0.5},
+        {"decay_share": 0},
+    ],
+)
+def test_refuses_bad_settings(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        gk.LRSchedule(**settings)
