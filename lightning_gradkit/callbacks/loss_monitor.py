@@ -20,6 +20,7 @@ from ..runtime.framework import pl
 from ..runtime.kinds import Kinds, ask_for_norms
 from ..runtime.learning_rates import LearningRates
 from ..runtime.named_means import NamedMeans, Totals, merge
+from ..runtime.pipeline import GradientCallback
 from ..runtime.rank_reports import gather_reports, ranks_per_batch
 
 
@@ -53,7 +54,7 @@ class LossMonitor(KitCallback):
     ``loss/validation``           sample-weighted mean, and ``loss/validation/loader<i>`` with several
     ``loss/validation_nonfinite`` batches left out of it
     ``data/samples_seen``         over all ranks, since the start of the run
-    ``lr/group<i>``               of the latest step; ``lr/opt<k>/group<i>`` with several optimizers
+    ``lr/group<i>``               scheduled for the latest step; ``lr/opt<k>/group<i>`` with several optimizers
     ``weight_decay/group<i>``     likewise
     ``lr/max``                    the largest rate of any step in the window
     ============================= ===============================================================
@@ -131,7 +132,7 @@ class LossMonitor(KitCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._main:
-            self._rates.note(trainer, optimizer)
+            self._rates.note(trainer, optimizer, callbacks_of(trainer, GradientCallback))
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._has_batches = True

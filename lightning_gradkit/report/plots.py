@@ -28,6 +28,7 @@ _INCIDENT_COLORS = {
     "nonfinite": "#d62728",
     "spike": "#e69f00",
     "new_level": "#17becf",
+    "trial": "#c2a5cf",
     "rollback": "#7b3294",
     "lr_change": "#8c564b",
     "stall": "#000000",
@@ -127,6 +128,10 @@ def _lines(ax: Axes, metrics: pd.DataFrame, panel: _Panel) -> None:
     # Zeros, such as a warm-up's first rate, run off the bottom of a logarithmic axis.
     if len(positive) and everything.min() >= 0 and positive.max() > 20 * positive.min():
         ax.set_yscale("log")
+        # A schedule's last steps near zero would flatten all the rest.
+        floor = min(np.percentile(part[part > 0], 10) for part in drawn if (part > 0).any()) / 30
+        if positive.min() < floor:
+            ax.set_ylim(floor, positive.max() * 1.5)
     else:
         ax.ticklabel_format(axis="y", useOffset=False)
     hidden = f" (the first {len(keys)} of {len(panel.keys)})" if len(keys) < len(panel.keys) else ""

@@ -1,6 +1,7 @@
-"""The rates that the optimizer steps of a window really used."""
+"""The scheduled rates of a window's optimizer steps."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 
 from ..core.devices import is_host, read_scalars
 from .framework import pl
+from .pipeline import GradientCallback
 
 _Rate = Tensor | float
 
@@ -31,17 +33,20 @@ class LearningRates:
     def __init__(self, values: dict[str, float] | None = None) -> None:
         self._values: dict[str, _Rate] = dict(values or {})
 
-    def note(self, trainer: pl.Trainer, optimizer: Optimizer) -> None:
-        values, infix = self._values, ""
-        if len(trainer.optimizers) > 1:
-            groups = optimizer.param_groups
-            index = next((i for i, o in enumerate(trainer.optimizers) if o.param_groups is groups), None)
-            if index is None:
-                return
-            infix = f"opt{index}/"
-        for index, group in enumerate(optimizer.param_groups):
-            if group.get("lr") is not None:  # some Adafactors choose their own
-                values[f"lr/{infix}group{index}"] = rate = _snapshot(group["lr"])
+    def note(self, trainer: pl.Trainer, optimizer: Optimizer, lowering: Sequence[GradientCallback]) -> None:
+        """``lowering`` are the callbacks that may have lowered the rates for this step."""
+        values, groups = self._values, optimizer.param_groups
+        matches = (i for i, o in enumerate(trainer.optimizers) if o is optimizer or o.param_groups is groups)
+        number = next(matches, None) if len(trainer.optimizers) > 1 else 0
+        if number is None:
+            return
+        infix = f"opt{number}/" if len(trainer.optimizers) > 1 else ""
+        for index, group in enumerate(groups):
+            if (rate := group.get("lr")) is not None:  # some Adafactors choose their own
+                for callback in lowering:
+                    if callback.covers(number) and (scheduled := callback.scheduled_rate(number, group)) is not None:
+                        rate = scheduled
+                values[f"lr/{infix}group{index}"] = rate = _snapshot(rate)
                 values["lr/max"] = _larger(values.get("lr/max", -math.inf), rate)
             if group.get("weight_decay") is not None:
                 values[f"weight_decay/{infix}group{index}"] = _snapshot(group["weight_decay"])

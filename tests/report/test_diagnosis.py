@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import lightning_gradkit as gk
 from tests.report.runs import Regression, fail_at, write_record
@@ -135,7 +136,7 @@ def test_a_guards_spikes_are_told_once_with_the_largest():
     ("scale", "sentences"),
     [
         (between(0, 0, 1), ["nothing found"]),
-        (between(500, 700, 0.25), ["between steps 500 and 509, to as little as 0.25×", "on schedule by step 709"]),
+        (between(500, 700, 0.25), ["between steps 500 and 509, to about 0.25×", "on schedule by step 709"]),
         (between(500, 2000, 0.5), ["It ends at 0.5×"]),
     ],
 )
@@ -191,3 +192,29 @@ def test_real_runs():
     with pytest.raises(RuntimeError):
         train(fail_at(7))
     assert gk.load_run("out").diagnose() == "The run failed after step 6 with RuntimeError: out of luck"
+
+
+def test_after_a_real_rollback_the_effective_rate_is_the_one_that_the_optimizer_used():
+    used = []
+
+    class Noting(torch.optim.SGD):
+        def step(self, closure):
+            used.append(self.param_groups[0]["lr"])
+            return super().step(closure)
+
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 60:
+                self.trainer.optimizers[0].param_groups[0]["lr"] *= 100
+
+        def configure_optimizers(self):
+            return Noting(self.parameters(), lr=0.02)
+
+    make_trainer(gk.LossMonitor(), gk.Rollback(), gk.RunRecorder("out"), max_steps=100).fit(Model())
+    run = gk.load_run("out")
+    assert run.metrics["lr/group0"].tolist() == [0.02] * 60 + [2] * 40 and used[-1] < 0.1
+    (effective,) = [line for ax in run.plot().axes for line in ax.lines if "effective" in line.get_label()]
+    assert effective.get_ydata().tolist() == pytest.approx(used)
+    first, *rest = run.diagnose().splitlines()
+    assert first == "The learning rate rose 100× at step 60, from 0.02 to 2."
+    assert [line[:12] for line in rest[:2]] == ["One rollback", "Rollback low"]

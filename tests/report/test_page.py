@@ -53,6 +53,12 @@ def test_a_lowered_rate_is_drawn_beside_the_schedule(scale, effective):
     assert [line.get_xydata().tolist() for line in lines] == [[[4, 2], [9, 4]], *effective]
 
 
+def test_a_rate_that_decays_to_zero_does_not_flatten_its_panel():
+    write_record("out", range(101), {"lr/group0": [*np.linspace(1, 0.01, 100), 1e-12]})
+    low, high = panels(load_run("out").plot())["Learning rate"].get_ylim()
+    assert 1e-3 < low < 0.01 and 1 < high < 2
+
+
 def test_one_row_among_twenty_thousand_stays_visible():
     steps, flat = np.arange(49, 1_000_000, 50), np.ones(20_000)
     spiked = np.where(steps == 617_249, 1e3, flat)

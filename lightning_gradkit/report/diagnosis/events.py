@@ -15,6 +15,7 @@ _INCIDENT_NAMES = {
     "nonfinite": ("non-finite step", "non-finite steps"),
     "spike": ("spike", "spikes"),
     "new_level": ("lasting change of level", "lasting changes of level"),
+    "trial": ("trial of earlier weights", "trials of earlier weights"),
     "rollback": ("rollback", "rollbacks"),
     "lr_change": ("change of the learning rate by the kit", "changes of the learning rate by the kit"),
     "stall": ("stall", "stalls"),
@@ -34,7 +35,13 @@ def failure(run: "Run") -> Iterator[str]:
 
 
 def incidents(run: "Run") -> Iterator[str]:
+    covered = {  # by the lines on the rollback and on the lowered rate
+        "trial": (run.incidents["kind"] == "rollback").any(),
+        "lr_change": len(_lowered(run)) > 0,
+    }
     for kind, group in run.incidents.groupby("kind", sort=False):
+        if covered.get(kind):
+            continue
         one, many = _INCIDENT_NAMES.get(kind, (f"{kind} incident", f"{kind} incidents"))
         steps, message = group["step"].unique(), group["message"].iloc[0][:400]
         listed = ", ".join(map(str, steps)) if len(steps) <= 5 else f"{steps[0]} to {steps[-1]}"
@@ -57,19 +64,22 @@ def _largest(spikes: pd.DataFrame) -> str:
     return f" The largest, at step {step}, was {times(ratios[step])} the usual norm."
 
 
-def lowered_rate(run: "Run") -> Iterator[str]:
+def _lowered(run: "Run") -> pd.Index:
     scale = finite(run.metrics, RATE_SCALE)
-    lowered = scale.index[scale < 0.999]
+    return scale.index[scale < 0.999]
+
+
+def lowered_rate(run: "Run") -> Iterator[str]:
+    scale, lowered = finite(run.metrics, RATE_SCALE), _lowered(run)
     if not len(lowered):
         return
     if lowered[-1] == scale.index[-1]:
         end = f"It ends at {scale.iloc[-1]:.2g}×: check the schedule before you resume or repeat this run."
     else:
         end = f"It was back on schedule by step {scale.index[scale.index > lowered[-1]][0]}."
-    yield (
-        f"Rollback lowered the learning rate, first {when(scale, lowered[0])}, to as little as "
-        f"{scale.min():.2g}× the scheduled one. {end}"
-    )
+    changes = run.incidents["step"][run.incidents["kind"] == "lr_change"]
+    start = f"at step {changes.iloc[0]}" if len(changes) else when(scale, lowered[0])
+    yield f"Rollback lowered the learning rate, first {start}, to about {scale.min():.2g}× the scheduled one. {end}"
 
 
 def unreported_nonfinite(run: "Run") -> Iterator[str]:

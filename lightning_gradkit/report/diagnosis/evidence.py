@@ -36,5 +36,11 @@ def separate(steps: pd.Index, values: pd.Series) -> pd.Index:
     return steps[np.diff(values.index.get_indexer(steps), prepend=-2) > 1]
 
 
+def untold(steps: pd.Index, values: pd.Series, incidents: pd.DataFrame) -> pd.Index:
+    """Without the rows in which a guard has reported a spike."""
+    told = values.index.searchsorted(incidents["step"][incidents["kind"] == "spike"])
+    return steps[~np.isin(values.index.get_indexer(steps), told)]
+
+
 def again(steps: pd.Index) -> str:
     return f" There were {len(steps)} such events, from step {steps[0]} to {steps[-1]}." if len(steps) > 1 else ""

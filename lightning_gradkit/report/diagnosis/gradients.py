@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..columns import GRAD, LAYERS, finite, layer_name, matching
-from .evidence import again, head, of_optimizer, separate, tail, times, when
+from .evidence import again, head, of_optimizer, separate, tail, times, untold, when
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -55,8 +55,7 @@ def gradient_norm(run: "Run") -> Iterator[str]:
             usual[first] = others / first if peaks[first] >= 4 * others else np.nan
         # Near convergence one hard batch dwarfs its neighbours, yet stays below the run's early gradients.
         spikes = peaks.index[(peaks >= 20 * usual) & (usual > 0) & (peaks >= 3 * early)]
-        told = run.incidents["step"][run.incidents["kind"] == "spike"]
-        spikes = spikes[~np.isin(peaks.index.get_indexer(spikes), peaks.index.searchsorted(told))]
+        spikes = untold(spikes, peaks, run.incidents)
         if len(spikes):
             step = (peaks / usual)[spikes].idxmax()
             layers = run.metrics.loc[step, matching(run.metrics, key.removesuffix("norm") + "layer/.+")].dropna()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..columns import RATES, finite, matching
-from .evidence import again, head, separate, tail, times, when
+from .evidence import again, head, separate, tail, times, untold, when
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -73,6 +73,7 @@ def loss(run: "Run") -> Iterator[str]:
             )
             return
     levels, spikes = _loss_spikes(run.metrics)
+    spikes = untold(spikes, levels["peak"], run.incidents)
     if len(spikes):
         step = (levels["peak"] - levels["usual"])[spikes].idxmax()
         yield (
