@@ -79,6 +79,7 @@ class LRSchedule(GradientCallback):
 
     def reset(self) -> None:
         self._updates: Counter[int] = Counter()
+        self._peaks: dict[int, list[float]] = {}
         self._sized = self.schedule
         self._sized_for: list[Any] | None = None
         self._counted = False
@@ -88,15 +89,20 @@ class LRSchedule(GradientCallback):
             return {}
         return {
             "updates": dict(self._updates),
+            "peaks": dict(self._peaks),  # a sharded checkpoint does not give "initial_lr" back
             "total_steps": self._sized.total_steps,
             "for": self._sized_for,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._updates, self._sized_for, self._counted = Counter(state["updates"]), state["for"], True
+        self._peaks = dict(state["peaks"])
         self._sized = replace(self.schedule, total_steps=state["total_steps"])
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.global_step == 0:  # validate(ckpt_path=...) loads our state too
+            self.reset()
+        self._peaks = {}  # this fit's optimizers are new
         if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError("LRSchedule cannot see DeepSpeed's updates. Use the scheduler in its config.")
         if callbacks_of(trainer, pl.callbacks.StochasticWeightAveraging):
@@ -132,6 +138,8 @@ class LRSchedule(GradientCallback):
         for index, optimizer in self._covered(trainer):
             if not self._counted:  # a checkpoint without our state: every step so far is taken as real
                 self._updates[index] = trainer.global_step // len(trainer.optimizers)
+            for group, peak in zip(optimizer.param_groups, self._peaks.get(index, ()), strict=False):
+                group.setdefault("initial_lr", peak)
             if not pl_module.automatic_optimization and compat_stepping.has_step_hooks(optimizer):
                 self._undo.enter_context(optimizer.register_step_post_hook(partial(self._bare_step, index)))
             self._apply(index, optimizer)
@@ -183,6 +191,7 @@ class LRSchedule(GradientCallback):
                 group["lr"].fill_(group["initial_lr"] * factor)
             else:
                 group["lr"] = group["initial_lr"] * factor
+        self._peaks[index] = [group["initial_lr"] for group in optimizer.param_groups]
 
     def _size(self, trainer: pl.Trainer) -> None:
         schedule, limits = self.schedule, [trainer.max_steps, trainer.max_epochs]

@@ -137,6 +137,11 @@ def test_resumes_with_its_own_count_and_without_it():
     trainer.save_checkpoint("ours.ckpt", weights_only=False)
     assert fit(gk.LRSchedule("cosine", 3), ckpt="ours.ckpt", max_epochs=2).seen == cosine(range(8, 18), 3, 20)
 
+    trainer = make_trainer(gk.LRSchedule("cosine", 3), rates := Rates())
+    trainer.validate(Regression(), as_loader(make_batches()), ckpt_path="ours.ckpt")
+    trainer.fit(Regression(), as_loader(make_batches(10)))
+    assert rates.seen == cosine(range(10), 3, 10)
+
     rates = Rates()
     run(shuffled(), SaveAndDie(7))
     run(shuffled(), gk.LRSchedule("cosine", 3), rates, ckpt="stop.ckpt")

@@ -19,7 +19,7 @@ DDP = {"strategy_factory": partial(on_ranks, "ddp")}
 FSDP2 = {"strategy_factory": partial(on_ranks, "model_parallel", data_parallel_size=2, tensor_parallel_size=1)}
 LOADERS = {
     "shuffled": shuffled(40),
-    "workers": shuffled(40, num_workers=1),
+    "workers": shuffled(40, num_workers=1, multiprocessing_context="fork"),
     "iterable": lambda: DataLoader(Stream(), batch_size=4),
     "stateful": shuffled(40, kind=StatefulDataLoader),
 }

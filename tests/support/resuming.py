@@ -1,6 +1,7 @@
 """A small, very random training run that can be stopped anywhere and compared with an unbroken one."""
 
 import math
+import os
 import random
 import warnings
 from collections import defaultdict
@@ -121,6 +122,7 @@ class Run:
 
 def run(loader, *callbacks, model=Noisy, seed=0, ckpt=None, kit=True, **options):
     """``loader`` and ``model`` are factories, since a resumed process builds everything anew."""
+    seed += 100 * int(os.environ.get("RANK", 0))
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
     module, data = model(), loader()
     options = {"max_epochs": -1 if "max_steps" in options else 3, **options}
