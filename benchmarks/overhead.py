@@ -1,6 +1,6 @@
 """What the presets add to a step of the demo's model, beside Lightning's own tools for the same numbers.
 
-python benchmarks/overhead.py [--rounds 20] [--threads 1]
+python benchmarks/overhead.py [--rounds 15] [--threads 1]
 python benchmarks/overhead.py --memory [--steps 20000]
 
 Each contender trains in a process of its own, because garbage collection is a setting of the process. They take
@@ -8,6 +8,7 @@ turns, a few steps at a time, so that a slow spell of the machine falls on all o
 """
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import os
@@ -121,6 +122,9 @@ def compare(rounds, threads):
         low, median, high = statistics.quantiles([ours / theirs for ours, theirs in zip(times, base, strict=True)])
         step = 1000 * statistics.fmean(times) / LOG_EVERY
         print(f"{name:24}{step:10.2f}{sum(times) / sum(base):7.3f}×   {median:.3f} ({low:.3f} to {high:.3f})")
+    start = time.perf_counter()
+    gc.collect()
+    print(f"ManualGC's full collection, due every 2000 steps: {time.perf_counter() - start:.2f} s")
 
 
 class PrintMemory(pl.Callback):
@@ -132,7 +136,7 @@ class PrintMemory(pl.Callback):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=20, help=f"of {LOG_EVERY} steps; at least 2")
+    parser.add_argument("--rounds", type=int, default=15, help=f"of {LOG_EVERY} steps; at least 2")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--memory", action="store_true", help="follow the memory of a long run with the presets")
     parser.add_argument("--steps", type=int, default=20_000, help="of that run")

@@ -25,7 +25,8 @@ def everything(**options):
 
 def settings(callback):
     plain = (str, int, float, list, tuple, dict, type(None))
-    return type(callback), {k: v for k, v in vars(callback).items() if k[0] != "_" and isinstance(v, plain)}
+    public = {k: v for k, v in vars(callback).items() if k[0] != "_" and isinstance(v, plain)}
+    return type(callback), public | {"state_key": callback.state_key}
 
 
 def from_yaml(text, monkeypatch):
