@@ -3,7 +3,8 @@
 python benchmarks/clip.py [--device cuda] [--threads 2]
 
 The kit's time is that of all its hooks in a real Trainer, rows of metrics included, and each is timed on a step
-whose gradients were just written.
+whose gradients were just written. The floor is the time of summing the gradients, and of one multiplication if they
+are clipped, over torch's time.
 """
 
 import argparse
@@ -76,7 +77,9 @@ class Gradients(pl.LightningModule):
         self.times["torch"].append(self.time(nn.utils.clip_grad_norm_, self.all, self.limit))
         self.refresh()
         self.times["sum"].append(self.time(lambda: [gradient.sum() for gradient in self.gradients]))
-        torch._foreach_mul_(self.gradients, 1.0)
+        self.times["multiply"].append(
+            self.time(torch._foreach_mul_, self.gradients, torch.ones((), device=self.device))
+        )
         return torch.zeros((), device=self.device, requires_grad=True)
 
     def on_train_batch_end(self, *_):
@@ -105,7 +108,8 @@ def measure(shapes, dtype, clips, steps, device):
     kit = model.times["kit"][2:]
     # The median would hide the steps that write a row, so their extra time is spread over the others.
     rows = sum(max(0, seconds - median(kit)) for seconds in model.times["kit"][49::50]) / len(kit)
-    return model, median(kit) + rows, median(model.times["torch"][2:]), median(model.times["sum"][2:])
+    floor = median(model.times["sum"][2:]) + clips * median(model.times["multiply"][2:])
+    return model, median(kit) + rows, median(model.times["torch"][2:]), floor
 
 
 if __name__ == "__main__":
@@ -118,15 +122,15 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     cases = [
-        ("GPT-2 small, fp32", GPT2, torch.float32, 20),
-        ("GPT-2 small, bf16", GPT2, torch.bfloat16, 20),
+        ("GPT-2 small, fp32", GPT2, torch.float32, 50),
+        ("GPT-2 small, bf16", GPT2, torch.bfloat16, 50),
         ("2,000 small, fp32", small(2000), torch.float32, 100),
         ("2,000 small, bf16", small(2000), torch.bfloat16, 100),
         ("20,000 small, fp32", small(20000), torch.float32, 15),
     ]
-    print(f"{'':20}{'clips':>6}{'kit ms':>9}{'torch ms':>10}{'ratio':>7}{'sum ms':>8}{'error':>9}{'torch error':>13}")
+    print(f"{'':20}{'clips':>6}{'kit ms':>9}{'torch ms':>10}{'ratio':>7}{'floor':>8}{'error':>9}{'torch error':>13}")
     for name, shapes, dtype, steps in (case for case in cases if args.only in case[0]):
         for clips in (False, True):
             model, kit, peer, floor = measure(shapes, dtype, clips, steps, args.device)
-            times = f"{kit * 1e3:9.2f}{peer * 1e3:10.2f}{kit / peer:7.2f}{floor * 1e3:8.2f}"
+            times = f"{kit * 1e3:9.2f}{peer * 1e3:10.2f}{kit / peer:7.2f}{floor / peer:8.2f}"
             print(f"{name:20}{clips!s:>6}{times}{model.error:9.0e}{model.torch_error:13.0e}", flush=True)

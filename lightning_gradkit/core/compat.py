@@ -1,7 +1,6 @@
 """Every access to a private part of torch that the gradient maths makes, each with its reason."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,11 +15,6 @@ def is_dtensor(tensor: Tensor) -> bool:
 def local_shard(tensor: Any) -> Tensor:
     """This rank's part, sharing its memory. ``to_local()`` goes through autograd and is far slower."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
-
-
-def concatenate_flat(tensors: Sequence[Tensor]) -> Tensor:
-    """Flatten and join in one call: a Python ``view`` per tensor would cost more than the copy."""
-    return torch._utils._flatten_dense_tensors(tensors)
 
 
 def multiply_half_(tensors: list[Tensor], factor: Tensor) -> None:

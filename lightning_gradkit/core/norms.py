@@ -2,20 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from . import devices
-from .compat import concatenate_flat
 
 # torch sums a whole tensor on one thread in its own precision, and is off by 1e-3 on a large one. Rows use
 # every thread, and at this length are within 6e-7 even when all entries round the same way.
 _ROW = 512
 _SMALL = 4096  # up to here, a call of its own costs more than joining the tensor to its neighbours
-_CHUNK = 512 * _ROW  # the most entries copied at a time: they stay in the cache
+_CHUNK = 896 * _ROW  # the most entries of a large tensor that are copied at a time
+_BATCH = 30_000  # about as many of small ones: torch would wake its threads for more
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -78,33 +80,28 @@ def _accelerator_norms(tensors: list[Tensor], p: float) -> Tensor:
 
 def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
     # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
-    short = [tensor if tensor.numel() <= _SMALL else _row_norms(tensor, p) for tensor in tensors]
+    short, lengths = list(tensors), np.array([tensor.numel() for tensor in tensors])
+    scratch = torch.empty(0, dtype=torch.float32, device="cpu")
+    for position in np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist():
+        short[position] = _row_norms(tensors[position], p, scratch)
+        lengths[position] = short[position].numel()
+    starts = lengths.cumsum() - lengths
+    cuts = [0, *(np.flatnonzero(np.diff(starts // _BATCH)) + 1).tolist(), len(short)]
     parts = []
-    for batch, lengths in _batches(short):
-        values = concatenate_flat(batch).double()
-        powers = values.square() if p == 2 else values.abs() if p == math.inf else values.abs() ** p
-        reduction = "max" if p == math.inf else "sum"
-        sizes = torch.tensor(lengths, device="cpu")
-        parts.append(torch.segment_reduce(powers, reduction, lengths=sizes, unsafe=True, initial=0))
-    norms = parts[0] if len(parts) == 1 else torch.cat(parts)
-    if p == math.inf:
-        return norms
-    norms = norms ** (1 / p)
-    floor = 1e-15 if p == 2 else 1e-280 ** (1 / p)
-    for position, norm in enumerate(norms.tolist()):
-        if not floor < norm < math.inf:  # the powers may have left the range of their dtype
+    with np.errstate(all="ignore"):
+        for first, end in pairwise(cuts):
+            values = (
+                torch.cat([t if t.ndim == 1 else t.reshape(-1) for t in short[first:end]]).double().numpy(force=True)
+            )
+            powers = np.square(values, out=values) if p == 2 else abs(values) ** (1 if p == math.inf else p)
+            parts.append((np.maximum if p == math.inf else np.add).reduceat(powers, starts[first:end] - starts[first]))
+        norms = np.concatenate(parts)
+    if p != math.inf:
+        norms **= 1 / p
+        in_range = (norms > (1e-15 if p == 2 else 1e-280 ** (1 / p))) & (norms < math.inf)
+        for position in np.flatnonzero(~in_range).tolist():  # the powers may have left the range of their dtype
             norms[position] = _rescaled_norm(tensors[position], p)
-    return norms
-
-
-def _batches(tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], list[int]]]:
-    lengths = [tensor.numel() for tensor in tensors]
-    start = entries = 0
-    for end, length in enumerate(lengths, 1):
-        entries += length
-        if entries >= _CHUNK // 2 or end == len(lengths):
-            yield tensors[start:end], lengths[start:end]
-            start, entries = end, 0
+    return torch.from_numpy(norms)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -114,8 +111,10 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def _row_norms(tensor: Tensor, p: float) -> Tensor:
-    """A short vector with the same p-norm."""
+def _row_norms(tensor: Tensor, p: float, scratch: Tensor) -> Tensor:
+    """A short vector, never an empty one, with the same p-norm."""
+    if not tensor.numel():
+        return tensor.new_zeros(1)
     if p == 2 and tensor.dtype not in _HALF and tensor.numel() % _ROW == 0 and tensor.is_contiguous():
         return vector_norm(tensor.view(-1, _ROW), dim=1)
     flat = _flat(tensor)
@@ -127,7 +126,9 @@ def _row_norms(tensor: Tensor, p: float) -> Tensor:
     rows, rest = flat[:whole].view(-1, _ROW), flat[whole:]
     if tensor.dtype not in _HALF:
         return torch.cat([vector_norm(rows, dim=1), rest])
-    return torch.cat([*(vector_norm(part.float(), dim=1) for part in rows.split(_CHUNK // _ROW)), rest.float()])
+    # One scratch tensor for all: fresh memory for each part would cost more in page faults than the sums do.
+    parts = [vector_norm(scratch.resize_(part.shape).copy_(part), dim=1) for part in rows.split(_CHUNK // _ROW)]
+    return torch.cat([*parts, rest.float()])
 
 
 def _rescaled_norm(tensor: Tensor, p: float) -> float:

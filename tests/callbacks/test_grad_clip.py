@@ -9,6 +9,7 @@ from torch import nn
 
 import lightning_gradkit as gk
 from tests.support.models import (
+    GivenNorms,
     Manual,
     Regression,
     TwoOptimizers,
@@ -63,20 +64,6 @@ def test_manual_optimization_gives_one_update_at_scales_1_and_1024():
     for model, scale in zip(models, (1.0, 1024.0), strict=True):
         fit(model, make_batches(1), gk.GradClip(0.1), plugins=[fp16_plugin(init_scale=scale)])
     torch.testing.assert_close(*map(flat_weights, models), atol=1e-5, rtol=0)
-
-
-class GivenNorms(pl.LightningModule):
-    """Each batch is the gradient."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros((), dtype=torch.float64))
-
-    def training_step(self, batch):
-        return self.weight * batch
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
 def test_norms_before_and_after_have_their_own_keys_and_a_spike_between_rows_shows(either_path):

@@ -13,21 +13,9 @@ from tests.support.models import (
     as_loader,
     flat_weights,
     make_batches,
-    make_net,
+    with_batch_norm,
 )
-from tests.support.trainers import Incidents, fp16_plugin, make_trainer
-
-
-def fit(model, batches, *callbacks, **options):
-    trainer = make_trainer(incidents := Incidents(), *callbacks, **options)
-    trainer.fit(model, as_loader(batches))
-    return trainer, incidents.seen
-
-
-def with_batch_norm():
-    net = make_net()
-    net[1] = nn.BatchNorm1d(8)
-    return net
+from tests.support.trainers import fit, fp16_plugin, make_trainer
 
 
 @pytest.mark.parametrize(("kind", "accumulate"), [(Regression, 1), (Regression, 2), (TwoOptimizers, 1)])

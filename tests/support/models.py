@@ -108,3 +108,26 @@ def reference_run(batches, clip, *, net=None, optimizer=sgd, accumulate=1, p=2.0
                 clip(parameters)
             optimizer.step()
     return net, norms
+
+
+def with_batch_norm():
+    net = make_net()
+    net[1] = nn.BatchNorm1d(8)
+    return net
+
+
+class GivenNorms(pl.LightningModule):
+    """Each batch is the gradient. ``applied`` lists what reached the optimizer."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.applied = nn.Parameter(torch.zeros((), dtype=torch.float64)), []
+
+    def training_step(self, batch):
+        return (self.weight - self.weight.detach()) * batch + 1
+
+    def on_before_optimizer_step(self, optimizer):
+        self.applied.append(None if self.weight.grad is None else self.weight.grad.item())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)

@@ -3,6 +3,7 @@
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins import MixedPrecision
+from torch.utils.data import DataLoader
 
 from lightning_gradkit.runtime.callback import KitCallback
 
@@ -48,6 +49,13 @@ def make_trainer(*callbacks, **options):
         "num_sanity_val_steps": 0,
     }
     return pl.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+def fit(model, batches, *callbacks, ckpt_path=None, **options):
+    """Train on a list of batches. Returns the Trainer and its incidents."""
+    trainer = make_trainer(*callbacks, incidents := Incidents(), **options)
+    trainer.fit(model, DataLoader(batches, batch_size=None), ckpt_path=ckpt_path)
+    return trainer, incidents.seen
 
 
 def fp16_plugin(**scaler_options):

@@ -43,7 +43,8 @@ class TrainingState:
         weights: dict[Any, Tensor] = {
             name: tensor
             for name, tensor in named.items()
-            if id(tensor) in ours or not (id(tensor) in others or matches(name, self.exclude))
+            if (id(tensor) in ours and tensor.requires_grad)
+            or not (id(tensor) in others or matches(name, self.exclude))
         }
         masters = plugin_state.get("masters", {})
         weights |= {(name, "master"): master for name, master in masters.items() if name in weights}

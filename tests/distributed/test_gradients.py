@@ -1,0 +1,149 @@
+"""Clippers, guards and monitors on real ranks, against one process in float64."""
+
+import math
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import lightning_gradkit as gk
+from tests.support.clip_rules import RULES
+from tests.support.layouts import ON_FOUR, ON_TWO, Spread
+from tests.support.models import Regression, clip_to, flat_weights, make_batches, make_net, reference_run, true_norm
+from tests.support.precisions import PRECISIONS, precision_options
+from tests.support.ranks import on_ranks
+from tests.support.trainers import fit
+
+
+@pytest.fixture
+def ranks(request, layout):
+    return request.getfixturevalue("four_ranks" if layout in ON_FOUR else "two_ranks")
+
+
+def train(layout, batches, makers, bad_on_last_rank=(), precision=None, **options):
+    model = Spread(layout)
+    own = model.share(batches)
+    for place in bad_on_last_rank if dist.get_rank() == dist.get_world_size() - 1 else ():
+        own[place] = (*own[place][:2], torch.tensor(math.nan))
+    if precision == "16-mixed" and layout == "fsdp1":
+        options["plugins"] = [gk.SyncedFSDPPrecision(precision, scaler=gk.SyncedGradScaler("cpu", 256.0))]
+    elif precision == "16-mixed" and layout == "tensor_parallel":  # the stock scaler fails beside a plain layer
+        options["plugins"] = [gk.SyncedMixedPrecision(scaler=gk.SyncedGradScaler("cpu", 256.0))]
+    elif precision:
+        options |= precision_options(precision)
+    trainer, incidents = fit(model, own, *(make() for make in makers), **model.options(), **options)
+    return model.final_weights, trainer.logger, incidents
+
+
+def assert_like_one_process(results, reference, tolerance=1e-5):
+    net, norms = reference
+    assert results[0][1].column("grad/norm") == pytest.approx(norms, rel=tolerance)
+    for weights, _, _ in results:
+        torch.testing.assert_close(weights, flat_weights(net), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ON_TWO + ON_FOUR)
+@pytest.mark.parametrize("rule", RULES)
+def test_every_clipper_on_every_layout(ranks, layout, rule):
+    ours, oracle = RULES[rule]
+    batches = make_batches(7, {5: 10.0})
+    results = ranks.run(train, layout, batches, [ours, gk.GradMonitor])
+    assert_like_one_process(results, reference_run(batches, oracle()))
+    first, _ = reference_run(batches[:1], lambda parameters: None)
+    for name in "024":
+        expected = true_norm([parameter.grad for parameter in first.get_submodule(name).parameters()])
+        assert results[0][1].column(f"grad/layer/net.{name}")[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("layout", ON_TWO + ON_FOUR)
+@pytest.mark.parametrize("p", [2.0, 3.0, math.inf])
+def test_nan_on_the_last_rank_alone_with_accumulation(ranks, layout, p):
+    makers = [gk.NonFiniteGuard, partial(gk.GradClip, 0.2, p)]
+    results = ranks.run(train, layout, make_batches(6), makers, bad_on_last_rank=[2], accumulate_grad_batches=2)
+    assert_like_one_process(results, reference_run(make_batches(6, {2: math.nan}), clip_to(0.2, p), accumulate=2, p=p))
+    (incident,) = results[0][2]
+    assert (incident.step, incident.rank) == (1, ranks.size - 1)
+
+
+SUPPORTED = [
+    (layout, precision)
+    for layout in ("ddp", "fsdp1", "fsdp2", "tensor_parallel")
+    for precision in PRECISIONS
+    if layout == "ddp" or precision != "64-true"  # Lightning has no 64-true for the others
+]
+
+
+@pytest.mark.parametrize(("layout", "precision"), SUPPORTED)
+def test_the_support_table(ranks, layout, precision):
+    makers = [partial(gk.GradClip, 0.5), gk.NonFiniteGuard, gk.GradMonitor]
+    results = ranks.run(train, layout, make_batches(), makers, bad_on_last_rank=[2], precision=precision)
+    assert_like_one_process(results, reference_run(make_batches(6, {2: math.nan}), clip_to(0.5)), PRECISIONS[precision])
+
+
+@pytest.mark.parametrize(("layout", "expected"), [("ddp", 0), ("fsdp1", 1), ("fsdp2", 1), ("2x2", 1)])
+def test_collectives_a_step(ranks, layout, expected):
+    def count():
+        guard = gk.NonFiniteGuard()
+        hook, counts = guard.on_before_optimizer_step, []
+
+        def counted(*args):
+            with torch.profiler.profile() as profile:
+                hook(*args)
+            counts.append(sum(event.name.startswith("c10d::") for event in profile.events()))
+
+        with patch.object(guard, "on_before_optimizer_step", counted):
+            train(layout, make_batches(2), [lambda: guard, gk.GradClip, gk.ZClip, gk.GradMonitor])
+        return counts
+
+    assert ranks.run(count)[0] == [expected] * 2
+
+
+def test_rank_local_experts_count_each_and_shared_layers_once(two_ranks):
+    def run():
+        rank, net = dist.get_rank(), make_net()
+        with torch.no_grad():
+            net[4].weight += rank
+        model = Regression(net, partial(torch.optim.SGD, lr=0.0))
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+            model, ["net.4.weight", "net.4.bias"]
+        )
+        raw = []
+        for limit in (math.inf, 0.1):
+            trainer, _ = fit(model, make_batches(1), gk.GradClip(limit, rank_local="net.4"), **on_ranks("ddp"))
+            raw.append([parameter.grad.clone() for parameter in model.parameters()])
+        plain = gk.grad_norm(model, rank_local=net[4]).item()
+        return raw, trainer.callback_metrics["grad/norm"].item(), plain
+
+    (first, logged, plain), (second, logged_there, _) = two_ranks.run(run)
+    assert logged == logged_there == pytest.approx(true_norm(first[0] + second[0][-2:]), rel=1e-6)
+    assert plain == pytest.approx(true_norm(first[1] + second[1][-2:]))
+    assert plain == pytest.approx(0.1, rel=1e-5)
+
+
+@pytest.mark.parametrize("layout", ON_TWO + ON_FOUR)
+def test_the_plain_functions(ranks, layout):
+    def run():
+        class Clipping(Spread):
+            def on_before_optimizer_step(self, optimizer):
+                norms.append(gk.clip_grad_norm_(self.trainer.model, 0.5).item())
+
+        model, norms = Clipping(layout), []
+        fit(model, model.share(make_batches(3)), **model.options())
+        return model.final_weights, norms
+
+    net, expected = reference_run(make_batches(3), clip_to(0.5))
+    for weights, norms in ranks.run(run):
+        assert norms == pytest.approx(expected, rel=1e-5)
+        torch.testing.assert_close(weights, flat_weights(net), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [gk.AGC, gk.AdaGC])
+def test_flat_fsdp1_parameters_are_refused_by_the_clippers_that_need_tensors(two_ranks, kind):
+    def run():
+        with pytest.raises(ValueError, match="use_orig_params=True"):
+            fit(Regression(), make_batches(), kind(), **on_ranks("fsdp1", use_orig_params=False))
+
+    two_ranks.run(run)

@@ -1,0 +1,93 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import lightning_gradkit as gk
+from tests.support.faults import Ruin, States, adamw
+from tests.support.layouts import Spread
+from tests.support.models import as_loader, make_batches
+from tests.support.trainers import Incidents, make_trainer
+
+
+class Everywhere(Incidents):
+    """Incidents are rank 0's to report. This hands them to the others at the end."""
+
+    def on_fit_end(self, trainer, module):
+        self.seen = trainer.strategy.broadcast(self.seen)
+
+
+def run(layout, *callbacks, weights=None, optimizer=adamw, **options):
+    """With a validation after every batch, which leaves FSDP holding gathered weights."""
+    model, states, incidents = Spread(layout, optimizer=optimizer), States(), Everywhere()
+    batches = model.share(make_batches(50, weights if dist.get_rank() == 1 else None))
+    trainer = make_trainer(
+        *gk.recovery_callbacks(), incidents, states, *callbacks, val_check_interval=1, **model.options(), **options
+    )
+    trainer.fit(model, as_loader(batches), as_loader(batches[:1]))
+    return model, states, incidents.seen
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2", "tensor_parallel"])
+def test_a_spike_on_one_rank_is_skipped_by_all_and_that_rank_is_named(two_ranks, layout):
+    def check():
+        _, states, incidents = run(layout, weights=dict.fromkeys((35, 36, 37, 38), 1000.0))
+        torch.testing.assert_close(states.after[38], states.after[34], rtol=0, atol=0)
+        assert {(incident.kind, incident.rank) for incident in incidents} == {("spike", 1), ("trial", 1)}
+
+    two_ranks.run(check)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2", "tensor_parallel"])
+@pytest.mark.parametrize("factor", [30.0, math.nan])
+def test_weights_that_go_bad_on_one_rank_return_on_all(two_ranks, layout, factor):
+    def check():
+        model, states, incidents = run(layout, Ruin(38, factor=factor, rank=1))
+        rollback = states.assert_returned(incidents)
+        assert (rollback.step, rollback.details["to_step"], incidents[-1].step) == (44, 25, 44)
+        return model.final_weights
+
+    assert torch.equal(*two_ranks.run(check))
+
+
+@pytest.mark.parametrize("case", ["masters", "zero"])
+def test_masters_and_sharded_optimizer_state_return_under_ddp(two_ranks, case):
+    def check():
+        options = {"plugins": [gk.MasterWeightsPrecision()]}
+        if case == "zero":
+            options = {"optimizer": partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, lr=0.01)}
+        _, states, incidents = run("ddp", Ruin(38), **options)
+        states.assert_returned(incidents)
+
+    two_ranks.run(check)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_all_ranks_stop_together_and_the_last_good_state_is_saved(two_ranks, layout, tmp_path):
+    def check():
+        model = Spread(layout, optimizer=adamw)
+        trainer = make_trainer(gk.Rollback(max_retries=0), Ruin(38), **model.options())
+        with pytest.raises(RuntimeError, match="last good state"):
+            trainer.fit(model, as_loader(model.share(make_batches(50))))
+
+    two_ranks.run(check)
+    assert (tmp_path / "last_good_step25.ckpt").exists()
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_the_batch_and_the_module_at_fault_come_from_the_rank_that_saw_them(two_ranks, layout, tmp_path):
+    def check():
+        model, incidents = Spread(layout), Incidents()
+        batches = model.share(make_batches(3))
+        batches[1][0][0, 0] = math.nan if dist.get_rank() == 1 else 0
+        guard = gk.NonFiniteGuard(locate=True, save_batches=tmp_path)
+        make_trainer(guard, incidents, **model.options()).fit(model, as_loader(batches))
+        assert model.final_weights.isfinite().all()
+        return incidents.seen
+
+    (incident,), _ = two_ranks.run(check)
+    assert (incident.rank, incident.details["module"]) == (1, "net.0")
+    assert torch.load(incident.details["batch_path"], weights_only=True)["batches"][0][0].isnan().any()

@@ -1,0 +1,227 @@
+"""What every public callback keeps. A new one is covered as soon as it is exported."""
+
+import gc
+import pickle
+import pickletools
+import random
+import signal
+import sys
+import threading
+import zipfile
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+import wandb
+
+import lightning_gradkit as gk
+import lightning_gradkit.pytorch_lightning as old_name
+from tests.support.models import Regression, TwoOptimizers, as_loader, batch_loss, flat_weights, make_batches, make_net
+from tests.support.trainers import make_trainer
+
+NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
+CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule"}
+ARGUMENTS = {
+    "ValueClip": {"max_value": 0.1},
+    "ZClip": {"warmup_steps": 3},
+    "AdaGC": {"warmup_steps": 3},
+    "SpikeGuard": {"warmup_steps": 3},
+    "ManualGC": {"warmup_steps": 1},
+    "DelayedCompile": {"target": "net", "after_steps": 2, "backend": "eager"},
+    "StepCheckpoint": {"every_n_steps": 4},
+    "LRSchedule": {"name": "cosine", "warmup_steps": 2, "total_steps": 20},
+}
+SAMPLE = Path(__file__).parent / "samples" / "callbacks_v1.ckpt"
+every_callback = pytest.mark.parametrize("name", NAMES)
+
+
+def build(name, kit=gk):
+    return getattr(kit, name)(**ARGUMENTS.get(name, {}))
+
+
+def all_together(kit=gk):
+    return [build(name, kit) for name in NAMES if name != "HoldSchedulers"]  # LRSchedule holds itself
+
+
+def trainer_for(*callbacks, **options):
+    needs = {
+        "enable_checkpointing": any(isinstance(each, pl.callbacks.ModelCheckpoint) for each in callbacks),
+        "enable_progress_bar": any(isinstance(each, pl.callbacks.ProgressBar) for each in callbacks),
+    }
+    return make_trainer(*callbacks, **{"log_every_n_steps": 4, **needs, **options})
+
+
+def train(callbacks, model=None, ckpt_path=None, batches=6, **options):
+    model, trainer = model or Regression(), trainer_for(*callbacks, **{"max_epochs": 2, **options})
+    loader = as_loader(make_batches(batches, {4: 3.0}))
+    trainer.fit(model, loader, as_loader(make_batches(2)), ckpt_path=ckpt_path, weights_only=True)
+    assert flat_weights(model).isfinite().all()
+    assert not torch.equal(flat_weights(model), flat_weights(make_net()))
+    return model, trainer
+
+
+@pytest.mark.parametrize("logger", ["none", "csv", "tensorboard", "wandb"])
+def test_all_together_with_each_logger(logger, tmp_path):
+    kinds = {"csv": pl.loggers.CSVLogger, "tensorboard": pl.loggers.TensorBoardLogger, "wandb": pl.loggers.WandbLogger}
+    try:
+        _, trainer = train(all_together(), logger=logger != "none" and kinds[logger](save_dir=tmp_path))
+    finally:
+        wandb.finish()
+    assert trainer.callback_metrics["grad/norm"] > 0
+    assert list(gk.load_run(tmp_path).metrics["grad/norm"].dropna().index) == [3, 7, 11]
+
+
+@every_callback
+@pytest.mark.parametrize("logger", [False, "csv"])
+def test_accumulation_and_a_second_fit(name, logger, tmp_path):
+    callback = build(name)
+    options = {"accumulate_grad_batches": 2, "logger": logger and pl.loggers.CSVLogger(tmp_path)}
+    first, trainer = train([callback], **options)
+    weights = flat_weights(first)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(first, as_loader(make_batches()))
+    assert trainer.global_step == 9
+    again, _ = train([callback], **options)  # a notebook cell, run twice
+    assert torch.equal(flat_weights(again), weights)
+
+
+@every_callback
+def test_two_optimizers_fast_dev_run_and_validate_alone(name):
+    assert train([build(name)], TwoOptimizers())[1].global_step == 24
+    assert train([build(name)], fast_dev_run=True)[1].global_step == 1
+    model = Regression()
+    trainer_for(build(name)).validate(model, as_loader(make_batches()), verbose=False)
+    assert torch.equal(flat_weights(model), flat_weights(make_net()))
+
+
+@every_callback
+def test_it_pickles_before_and_after_a_fit(name):
+    callback = pickle.loads(pickle.dumps(build(name)))
+    first, _ = train([callback])
+    if not isinstance(callback, pl.callbacks.ProgressBar):  # Lightning's own holds on to the Trainer
+        second, _ = train([pickle.loads(pickle.dumps(callback))])
+        assert torch.equal(flat_weights(first), flat_weights(second))
+
+
+def test_all_together_under_ddp_spawn(tmp_path):
+    train(all_together(), strategy="ddp_spawn", devices=2, logger=pl.loggers.CSVLogger(tmp_path))
+    assert gk.load_run(tmp_path).metrics["grad/norm"].count() == 2
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - CHANGE_THE_RUN))
+def test_it_changes_neither_the_weights_nor_a_random_stream(name):
+    ends = []
+    for callbacks in ([], [build(name)]):
+        pl.seed_everything(0, verbose=False)
+        model, _ = train(callbacks, Regression(make_net().append(torch.nn.Dropout(0.1))))
+        ends.append((flat_weights(model).tolist(), torch.rand(1).item(), random.random(), np.random.rand()))
+    assert ends[0] == ends[1]
+
+
+class Keep(pl.callbacks.Checkpoint):
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch == 0:
+            trainer.save_checkpoint("middle.ckpt")
+
+
+def lasting(rows):
+    """The logged values that do not come from a clock or from the machine."""
+    prefixes = ("grad/", "loss/", "lr/", "rollback/")
+    return {(row["step"], key): row[key] for row in rows for key in row if key.startswith(prefixes) and row["step"] > 6}
+
+
+@every_callback
+def test_a_resumed_run_equals_an_uninterrupted_one(name):
+    whole, whole_trainer = train([build(name), Keep()], enable_checkpointing=True)
+    state = torch.load("middle.ckpt", weights_only=True)["callbacks"].get(build(name).state_key, {"version": 1})
+    assert "version" in state
+    with zipfile.ZipFile("middle.ckpt") as archive:
+        pickled = archive.read(next(entry for entry in archive.namelist() if entry.endswith("data.pkl")))
+    assert not any("lightning_gradkit." in str(argument) for _, argument, _ in pickletools.genops(pickled))
+    resumed, trainer = train([build(name)], ckpt_path="middle.ckpt")
+    assert torch.equal(flat_weights(resumed), flat_weights(whole))
+    assert lasting(trainer.logger.rows) == lasting(whole_trainer.logger.rows)
+
+
+@every_callback
+def test_checkpoints_pass_to_and_from_runs_without_it(name):
+    for first, second in (([], [build(name)]), ([build(name)], [])):
+        train([*first, Keep()], enable_checkpointing=True)
+        assert train(second, ckpt_path="middle.ckpt")[1].global_step == 12
+
+
+def test_the_stored_sample_of_every_state_still_resumes():
+    """To write a sample, run ``train([*all_together(), Keep()])`` and keep middle.ckpt."""
+    stored = torch.load(SAMPLE, weights_only=True)["callbacks"]
+    assert {callback.state_key for callback in all_together()} >= {key for key in stored if "dirpath" not in key}
+    whole, whole_trainer = train(all_together())
+    resumed, trainer = train(all_together(), ckpt_path=SAMPLE)
+    torch.testing.assert_close(flat_weights(resumed), flat_weights(whole), atol=1e-6, rtol=0)
+    assert lasting(trainer.logger.rows) == pytest.approx(lasting(whole_trainer.logger.rows), rel=1e-4)
+
+
+def test_state_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="Upgrade lightning-gradkit"):
+        gk.ZClip().load_state_dict({"version": 99})
+
+
+def process_state(model):
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+    return {
+        "threads": {thread.name for thread in threading.enumerate() if "tqdm" not in type(thread).__module__},
+        "gc": (gc.isenabled(), gc.get_threshold(), len(gc.callbacks), gc.get_freeze_count()),
+        "signals": [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM)],
+        "hooks": [len(getattr(module, table)) for module in model.modules() for table in tables],
+        "patched": [
+            sorted(key for key, value in vars(module).items() if callable(value)) for module in model.modules()
+        ],
+        "flags": (sys.excepthook, torch.get_default_dtype(), torch._functorch.config.donated_buffer),
+    }
+
+
+@every_callback
+@pytest.mark.parametrize("failure", [None, ZeroDivisionError, KeyboardInterrupt])
+def test_it_leaves_the_process_as_it_found_it(name, failure):
+    class Failing(Regression):
+        def training_step(self, batch, batch_idx):
+            if failure and batch_idx == 5:
+                raise failure
+            return batch_loss(self.net, batch)
+
+    model, trainer, interrupt = Failing(), trainer_for(build(name)), signal.getsignal(signal.SIGINT)
+    before = process_state(model)
+    try:
+        trainer.fit(model, as_loader(make_batches()))
+    except (ZeroDivisionError, SystemExit):
+        signal.signal(signal.SIGINT, interrupt)  # Lightning ignores further interrupts
+    assert trainer.interrupted == bool(failure)
+    assert process_state(model) == before
+    assert not any(each._optimizer_step_pre_hooks or each._optimizer_step_post_hooks for each in trainer.optimizers)
+
+
+class OldRegression(pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.make_optimizer = make_net(), Regression().make_optimizer
+
+    training_step, configure_optimizers = Regression.training_step, Regression.configure_optimizers
+
+
+def old_trainer(callbacks):
+    return pytorch_lightning.Trainer(callbacks=callbacks, accelerator="cpu", max_epochs=2, logger=False)
+
+
+def test_all_together_under_the_old_import_name():
+    old_trainer(all_together(old_name)).fit(model := OldRegression(), as_loader(make_batches(6, {4: 3.0})))
+    assert torch.equal(flat_weights(model), flat_weights(train(all_together())[0]))
+
+
+@every_callback
+def test_the_wrong_import_name_is_refused_with_the_right_one(name):
+    with pytest.raises(TypeError, match=r"import lightning_gradkit\.pytorch_lightning as gk"):
+        old_trainer([build(name)]).fit(OldRegression(), as_loader(make_batches()))
+    with pytest.raises(TypeError, match="import lightning_gradkit as gk"):
+        train([build(name, old_name)], enable_checkpointing=True, enable_progress_bar=True)
