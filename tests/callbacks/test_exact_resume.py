@@ -142,7 +142,9 @@ def test_any_stopping_point_gives_the_same_weights_and_rows(plan, accumulation, 
     assert all(row in whole.trainer.logger.rows for row in rows)
 
 
-@pytest.mark.parametrize("hook", ["on_validation_end", "on_train_epoch_end", "on_train_epoch_start"])
+@pytest.mark.parametrize(
+    "hook", ["on_validation_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_epoch_start"]
+)
 def test_checkpoints_from_other_hooks(hook):
     first = 2 if hook == "on_train_epoch_start" else 1
     options = {"val_check_interval": 1.0 if "epoch" in hook else 3, "accumulate_grad_batches": 2}
@@ -315,6 +317,14 @@ def test_a_changed_batch_size_is_named_and_no_sample_repeats():
 def test_says_why_it_is_not_exact(before, after, options, reason):
     run(before, SaveAndDie(3), **options)
     assert reason in run(after, ckpt="stop.ckpt", **options).complaints[0]
+
+
+def test_a_long_shuffle_that_shares_dropouts_generator_is_named():
+    def loader():
+        return DataLoader(Stream(200), batch_size=2)
+
+    run(loader, SaveAndDie(80))
+    assert "shared with the model" in run(loader, ckpt="stop.ckpt", max_steps=81).complaints[0]
 
 
 @pytest.mark.parametrize("loader", ["shuffled", "stateful"])

@@ -79,7 +79,7 @@ def test_last_resumes_exactly_and_keeps_the_last_k(beside_exact_resume):
 
 def test_logged_rows_go_on_as_if_nothing_had_happened():
     def part(*stop, **options):
-        callbacks = *gk.basic_callbacks(), gk.LRSchedule("cosine", 2), *stop
+        callbacks = *gk.basic_callbacks(), *gk.recovery_callbacks(), gk.LRSchedule("cosine", 2), *stop
         result = stepwise(*callbacks, log_every_n_steps=3, accumulate_grad_batches=2, **options)
         keys = ("step", "epoch", "grad/norm", "loss/mean", "lr/max", "train_step", "train_epoch")
         return result, [{key: row.get(key) for key in keys} for row in result.trainer.logger.rows]

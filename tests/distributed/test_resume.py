@@ -99,3 +99,13 @@ def test_a_rank_whose_shard_is_frozen_keeps_the_schedule(two_ranks):
         return rates.seen
 
     assert two_ranks.run(case) == [cosine(range(10), 3, 10)] * 2
+
+
+def test_four_ranks_are_exact_with_fixed_buckets_and_say_so_otherwise(four_ranks):
+    def case():
+        check_stops(shuffled(80), [3], strategy_factory=partial(on_ranks, "ddp", find_unused_parameters=True))
+        return run(shuffled(80), ckpt="stop.ckpt", **DDP).complaints
+
+    first, *others = four_ranks.run(case)
+    assert "ddp_find_unused_parameters_true" in first[0]
+    assert not any(others)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ..callback import KitCallback
 from ..framework import pl
@@ -52,6 +53,12 @@ class Replay:
     def _run(self, run: Callable) -> None:
         if self._point:
             self._loops.place(self._point["epoch"], self._in_epoch, self._point["counters"])
+            if self._trainer.is_global_zero and _regroups_gradients(self._trainer):
+                self._problems.append(
+                    "DDP adds up more than two ranks' gradients in another order on a process's first step, so the "
+                    "samples are the same and the weights differ by rounding (strategy="
+                    "'ddp_find_unused_parameters_true' keeps one order, if both runs use it)"
+                )
         run()
 
     def _start_epoch(self, start: Callable) -> None:
@@ -220,6 +227,14 @@ class Replay:
                     pl.utilities.rank_zero_info(f"{text}: {number}/{numbers.stop}")
                     due = time.monotonic() + _SECONDS_BETWEEN_LINES
                 yield number
+
+
+def _regroups_gradients(trainer: pl.Trainer) -> bool:
+    """DDP lays out its buckets anew after its first step. A sum of two does not depend on the order."""
+    model = trainer.strategy.model
+    if trainer.world_size <= 2 or not isinstance(model, DistributedDataParallel):
+        return False
+    return model.static_graph or not model.find_unused_parameters
 
 
 def _show(value: Any) -> Any:
