@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -15,8 +16,10 @@ from .callbacks.heartbeat import Heartbeat
 from .callbacks.loss_monitor import LossMonitor
 from .callbacks.manual_gc import ManualGC
 from .callbacks.nonfinite_guard import NonFiniteGuard
+from .callbacks.rollback import Rollback
 from .callbacks.run_recorder import RunRecorder
 from .callbacks.speed_monitor import SpeedMonitor
+from .callbacks.spike_guard import SpikeGuard
 from .callbacks.wandb_reporter import WandbReporter
 from .runtime.framework import pl
 
@@ -59,12 +62,17 @@ def basic_callbacks(
     ]
 
 
-def recovery_callbacks() -> list[pl.Callback]:
-    """SpikeGuard, which skips a step with an outsized gradient, and Rollback, for when that is not enough."""
-    from .callbacks.rollback import Rollback
-    from .callbacks.spike_guard import SpikeGuard
+def recovery_callbacks(
+    *, save_batches: bool | str | Path = False, log_every_n_steps: int | None = None
+) -> list[pl.Callback]:
+    """SpikeGuard, which skips bad batches, and Rollback, for when the weights themselves have gone bad.
 
-    return [SpikeGuard(), Rollback()]
+    Args:
+        save_batches: For SpikeGuard.
+        log_every_n_steps: For both. The Trainer's by default.
+    """
+    every = log_every_n_steps
+    return [SpikeGuard(save_batches=save_batches, log_every_n_steps=every), Rollback(log_every_n_steps=every)]
 
 
 def speed_callbacks(*, log_every_n_steps: int | None = None) -> list[pl.Callback]:

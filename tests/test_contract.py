@@ -163,6 +163,13 @@ def test_the_stored_sample_of_every_state_still_resumes():
     assert lasting(trainer.logger.rows) == pytest.approx(lasting(whole_trainer.logger.rows), rel=1e-4)
 
 
+def test_state_that_validate_loaded_does_not_leak_into_a_new_fit():
+    first, _ = train([build("AutoClip"), Keep()], enable_checkpointing=True)
+    callback = build("AutoClip")
+    trainer_for(callback).validate(Regression(), as_loader(make_batches()), ckpt_path="middle.ckpt", verbose=False)
+    assert torch.equal(flat_weights(train([callback])[0]), flat_weights(first))
+
+
 def test_state_from_a_later_release_is_refused():
     with pytest.raises(ValueError, match="Upgrade lightning-gradkit"):
         gk.ZClip().load_state_dict({"version": 99})

@@ -54,11 +54,11 @@ def restore(saved: Any, live: Any = None) -> Any:
             return live
         return saved.values.to(saved.device, copy=True)
     if isinstance(saved, dict):
-        target = live if isinstance(live, dict) else {}
-        restored = {key: restore(value, target.get(key)) for key, value in saved.items()}
-        target.clear()
-        target.update(restored)
-        return target
+        table = live if isinstance(live, dict) else {}
+        restored = {key: restore(value, table.get(key)) for key, value in saved.items()}
+        table.clear()
+        table.update(restored)
+        return table
     if type(saved) in (list, tuple):
         return type(saved)(map(restore, saved, _alongside(saved, live)))
     return deepcopy(saved)

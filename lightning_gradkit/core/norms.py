@@ -18,6 +18,7 @@ _ROW = 512
 _SMALL = 4096  # up to here, a call of its own costs more than joining the tensor to its neighbours
 _CHUNK = 896 * _ROW  # the most entries of a large tensor that are copied at a time
 _BATCH = 30_000  # about as many of small ones: torch would wake its threads for more
+_FEW = 64
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -79,8 +80,10 @@ def _accelerator_norms(tensors: list[Tensor], p: float) -> Tensor:
 
 
 def _host_norms(tensors: list[Tensor], p: float) -> Tensor:
-    # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
     short, lengths = list(tensors), np.array([tensor.numel() for tensor in tensors])
+    if p == 2 and len(tensors) <= _FEW and lengths.sum() <= _CHUNK // 2 and tensors[0].dtype != torch.float64:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))  # too little to be worth sorting
+    # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
     scratch = torch.empty(0, dtype=torch.float32, device="cpu")
     for position in np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist():
         short[position] = _row_norms(tensors[position], p, scratch)

@@ -180,6 +180,7 @@ class KitCallback(pl.Callback):
         self._finish(trainer, exception)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._has_run = True  # also for the state that validate(ckpt_path=...) loads: it is no start for a new fit
         self._finish(trainer, None)
 
     def _leads(self, trainer: pl.Trainer) -> bool:

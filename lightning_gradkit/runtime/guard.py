@@ -90,7 +90,7 @@ class Guard(GradientCallback):
 
     def describe(self, step: GradientStep) -> dict[str, Any]:
         """The details that every gradient incident has."""
-        details = {
+        details: dict[str, Any] = {
             "optimizer": step.optimizer_index,
             "loss": step.loss,
             "norm": step.total_norm().item(),
@@ -168,4 +168,5 @@ def _rank_at_fault(
         return broken, found is not None, 0.0 if broken else -math.inf if loss is None else loss
 
     rank = max(range(len(seen)), key=badness)
-    return rank, *seen[rank]
+    loss, found = seen[rank]
+    return rank, loss, found
