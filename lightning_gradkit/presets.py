@@ -34,6 +34,8 @@ def basic_callbacks(
     count_tokens: Callable[[Any], int | Tensor] | None = None,
     stall_seconds: float | None = None,
     compile_target: str | None = None,
+    save_batches: bool | str | Path = False,
+    locate: bool = False,
 ) -> list[pl.Callback]:
     """Clipping, the non-finite guard, the monitors, a heartbeat, manual GC and the run record.
 
@@ -46,11 +48,12 @@ def basic_callbacks(
         count_tokens: For SpeedMonitor.
         stall_seconds: For Heartbeat.
         compile_target: Adds a DelayedCompile of this submodule or method.
+        save_batches, locate: For NonFiniteGuard.
     """
     every = log_every_n_steps
     return [
         *([] if max_norm is None else [GradClip(max_norm, log_every_n_steps=every)]),
-        NonFiniteGuard(log_every_n_steps=every),
+        NonFiniteGuard(save_batches=save_batches, locate=locate, log_every_n_steps=every),
         GradMonitor(log_every_n_steps=every),
         LossMonitor(group_by=group_by, count_samples=count_samples, log_every_n_steps=every),
         SpeedMonitor(count_samples=count_samples, count_tokens=count_tokens, log_every_n_steps=every),

@@ -1,0 +1,47 @@
+# Every target sets up what it needs in a local venv.
+PYTHON ?= python3
+# The release that development and CI use. The package itself takes a wide range.
+TORCH ?= torch==2.13.0
+BIN = .venv/bin
+INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python
+
+.PHONY: demo test lint lower-bounds install-check
+
+demo: .venv/demo.done
+	$(BIN)/python -m lightning_gradkit demo $(ARGS)
+
+test: .venv/dev.done
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The oldest declared release of each dependency. On Linux that torch is a download of some gigabytes.
+lower-bounds: .venv/base.done
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-lowest
+	$(INSTALL) .venv-lowest --resolution lowest-direct --editable ".[report,s3,gpu]"
+	$(INSTALL) .venv-lowest --editable ".[dev]"
+	$(INSTALL) .venv-lowest --no-deps timm
+	.venv-lowest/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+install-check: .venv/dev.done
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
+
+# pip finds the torch build that the machine is set up for. uv resolves the rest in seconds where pip takes minutes.
+.venv/base.done:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv $(TORCH)
+	touch $@
+
+.venv/demo.done: .venv/base.done pyproject.toml
+	$(INSTALL) .venv --editable ".[report]"
+	touch $@
+
+# timm is an oracle of which the tests read one file, so it comes without torchvision.
+.venv/dev.done: .venv/base.done pyproject.toml
+	$(INSTALL) .venv --editable ".[dev]"
+	$(INSTALL) .venv --no-deps timm
+	touch $@

@@ -1,0 +1,64 @@
+"""The manual's examples and the notebooks run."""
+
+import re
+from pathlib import Path
+
+import lightning
+import nbformat
+import pytest
+import torch
+from nbclient import NotebookClient
+
+import lightning_gradkit as gk
+from lightning_gradkit.demo.data import loaders, read_text
+from lightning_gradkit.demo.model import ByteTransformer
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(page):
+    """Blocks marked ``py`` are fragments, and are left out."""
+    names = {
+        "L": lightning,
+        "gk": gk,
+        "torch": torch,
+        "model": ByteTransformer(),
+        "loader": loaders(read_text(), 10)[0],
+    }
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_api_page_lists_every_public_name():
+    assert set(re.findall(r"^\| `(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)) >= set(gk.__all__)
+
+
+LEFT_BEHIND = """
+import gc, threading
+assert gc.isenabled()
+assert not [thread for thread in threading.enumerate() if "gradkit" in thread.name]
+"""
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_runs_and_leaves_nothing_behind(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    notebook.cells.append(nbformat.v4.new_code_cell(LEFT_BEHIND))
+    NotebookClient(notebook, timeout=300).execute()
+    shown = [kind for cell in notebook.cells for output in cell.get("outputs", ()) for kind in output.get("data", ())]
+    assert {"image/png", "text/html"} & set(shown)
