@@ -15,7 +15,6 @@ from .exact_resume import ExactResume
 
 _VERSION = 1
 _HISTORY_POINTS = 2048
-_PARTIAL = ".partial"
 
 
 class StepCheckpoint(pl.callbacks.ModelCheckpoint):
@@ -134,19 +133,15 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         name = f"iter_{self._updates}{self.FILE_EXTENSION}"
-        path = self.best_model_path = self.last_model_path = os.path.join(str(self.dirpath), name)
+        path, earlier = os.path.join(str(self.dirpath), name), (self.last_model_path, self._saved, self._files)
+        self.best_model_path = self.last_model_path = path  # before the save, which stores them
         self._saved = self._updates
         if self.keep_last is not None:
             self._files = [*(each for each in self._files if each != name), name]
-        # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
-        # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
-        local = checkpoint_files.local_path(path)
-        if local and type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
-            trainer.save_checkpoint(local + _PARTIAL, weights_only=False)
-            if trainer.is_global_zero:
-                checkpoint_files.publish(local + _PARTIAL, local)
-        else:
-            trainer.save_checkpoint(path, weights_only=False)
+        if not checkpoint_files.save(trainer, path):
+            self.last_model_path, self._saved, self._files = earlier
+            self.best_model_path = self.last_model_path
+            return
         if trainer.is_global_zero:
             with tolerate_outage("Deleting old checkpoints"):
                 self._prune(trainer)

@@ -1,13 +1,18 @@
-"""Finding checkpoints on any file system, and telling whole ones from those that a kill cut short."""
+"""Writing and finding checkpoints on any file system, and telling whole ones from those that a kill cut short."""
 
 import os
 import re
 import shutil
 import zipfile
+from typing import Any
+from unittest.mock import patch
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+from .framework import pl
+from .outages import tolerate_outage
 
 
 def local_path(url: str) -> str | None:
@@ -38,7 +43,28 @@ def is_whole(url: str) -> bool:
         return zipfile.is_zipfile(file)
 
 
-def publish(partial: str, path: str) -> None:
+def save(trainer: pl.Trainer, path: str) -> bool:
+    """Save a full checkpoint. If the disk or bucket fails, warn and return False on all ranks."""
+    # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
+    # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
+    local = local_path(path) if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO else None
+    write, saving = trainer.strategy.save_checkpoint, tolerate_outage(f"Saving {path}")
+
+    def write_or_warn(*args: Any, **kwargs: Any) -> None:
+        # Here, and not round the Trainer's method, so that a rank which fails still reaches the barrier there.
+        with saving:
+            write(*args, **kwargs)
+
+    with patch.object(trainer.strategy, "save_checkpoint", write_or_warn):
+        trainer.save_checkpoint(f"{local}.partial" if local else path, weights_only=False)
+    written = trainer.strategy.reduce_boolean_decision(not saving.failed)
+    if written and local and trainer.is_global_zero:
+        with saving:
+            _publish(f"{local}.partial", local)
+    return trainer.strategy.reduce_boolean_decision(written and not saving.failed)
+
+
+def _publish(partial: str, path: str) -> None:
     """Give a finished local checkpoint its name."""
     if os.path.isfile(partial):  # or a power cut could leave the new name on an empty file
         with open(partial, "rb+") as file:

@@ -1,6 +1,8 @@
 import math
 import os
+import warnings
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
@@ -109,3 +111,24 @@ def test_four_ranks_are_exact_with_fixed_buckets_and_say_so_otherwise(four_ranks
     first, *others = four_ranks.run(case)
     assert "ddp_find_unused_parameters_true" in first[0]
     assert not any(others)
+
+
+def test_a_full_disk_on_rank_zero_warns_and_keeps_the_older_checkpoint(two_ranks):
+    class FullAtFour(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3 and self.global_rank == 0:
+                patch("lightning.fabric.plugins.io.torch_io._atomic_save", side_effect=OSError("full")).start()
+
+    def train():
+        checkpoint = gk.StepCheckpoint(2, "saved", keep_last=1)
+        trainer = make_trainer(checkpoint, enable_checkpointing=True, **on_ranks("ddp"))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.fit(FullAtFour(), as_loader(make_batches(10)))
+        patch.stopall()
+        return trainer.global_step, checkpoint.last_model_path, [str(each.message) for each in caught]
+
+    results = two_ranks.run(train)
+    assert [(step, os.path.basename(path)) for step, path, _ in results] == [(5, "iter_2.ckpt")] * 2
+    assert any("iter_4.ckpt failed, and training goes on" in message for message in results[0][2])
+    assert os.listdir("saved") == ["iter_2.ckpt"]
