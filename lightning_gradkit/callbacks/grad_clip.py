@@ -1,6 +1,7 @@
 """Clipping by the global norm."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -40,6 +41,9 @@ class GradClip(GradientCallback):
         super().__init__(optimizers, log_every_n_steps, rank_local)
         self.max_norm = arguments.number("max_norm", max_norm, above=0, allow_inf=True)
         self.norm_type = arguments.norm_order(norm_type)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({} if self.max_norm == 1 else {"max_norm": self.max_norm})
 
     def propose(self, step: GradientStep) -> Tensor:
         return clip_factor(step.edited.total(self.norm_type), self.max_norm)

@@ -7,19 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..core import arguments, devices
-from ..core.compat import local_shard
+from ..core.compat import is_fsdp1_parameter, local_shard
 from ..core.names import check_patterns, layer_of, matches, readable_layers
 from ..core.norms import combine_groups
 from ..core.sharding import Layout, Norms
 from ..core.window import Window
-from ..runtime.callback import Metrics
+from ..runtime import compat
+from ..runtime.callback import Metrics, callbacks_of
 from ..runtime.framework import pl
 from ..runtime.pipeline import GradientCallback
 from ..runtime.step import GradientStep
 
 _FOLD_EVERY = 64
+_MAX_LAYERS = 32
 
 
 class _Layers:
@@ -40,6 +43,15 @@ class _Layers:
         return combined.where(torch.zeros_like(combined).index_add_(1, index, present) > 0, math.nan)
 
 
+def _weights(layout: Layout) -> dict[int, Tensor]:
+    """This rank's entries, by position. Quantized integers and lazy parameters that never ran have no norm."""
+    return {
+        position: local_shard(parameter.data)
+        for position, parameter in enumerate(layout.parameters)
+        if not is_lazy(parameter) and (parameter.dtype.is_floating_point or parameter.dtype.is_complex)
+    }
+
+
 class GradMonitor(GradientCallback):
     """Log the gradient norm of each layer, before clipping, beside the global ``grad/`` keys.
 
@@ -48,6 +60,8 @@ class GradMonitor(GradientCallback):
     | ``grad/layer/<name>`` | mean norm over the window's finite steps |
     | ``weight/layer/<name>`` | weight norm before the logged step, with ``weight_norms`` |
     | ``update_ratio/layer/<name>`` | that step's update norm over the weight norm, with ``update_ratio`` |
+
+    Where a key of a second monitor would have another meaning than the first one's, it ends in ``_2``.
 
     Args:
         depth: How many parts of a module's name make a layer. By default, as many as ``max_layers`` allows.
@@ -66,7 +80,7 @@ class GradMonitor(GradientCallback):
         *,
         depth: int | None = None,
         groups: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
-        max_layers: int = 32,
+        max_layers: int = _MAX_LAYERS,
         norm_type: float = 2.0,
         weight_norms: bool = False,
         update_ratio: bool = False,
@@ -89,10 +103,18 @@ class GradMonitor(GradientCallback):
         self._keys: dict[int, list[str]] = {}
         self._layers: dict[int, _Layers] = {}
         self._logged_now: dict[str, Tensor] = {}
-        self._updates: dict[int, tuple[GradientStep, list[Tensor], list[Tensor], Tensor]] = {}
+        self._updates: dict[int, tuple[GradientStep, dict[int, Tensor], list[Tensor], Tensor]] = {}
+        self._last_steps: dict[int, int] = {}
 
     def identity(self) -> dict[str, Any]:
-        settings = {"depth": self.depth, "groups": list(self.groups)}
+        settings = {
+            "depth": self.depth,
+            "groups": list(self.groups),
+            "max_layers": self.max_layers != _MAX_LAYERS and self.max_layers,
+            "weight_norms": self.weight_norms,
+            "update_ratio": self.update_ratio,
+            "log_every_n_steps": self.log_every_n_steps,
+        }
         return super().identity() | {name: value for name, value in settings.items() if value}
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -107,25 +129,44 @@ class GradMonitor(GradientCallback):
         others = iter(by_depth)
         return [next(others) if group is None else group for group in chosen]
 
+    def _labels(self, step: GradientStep) -> list[str]:
+        """Each tensor's layer, renamed where an earlier monitor means something else by the name."""
+        monitors = [each for each in callbacks_of(step.trainer, GradMonitor) if each.covers(step.optimizer_index)]
+        monitors.sort(key=lambda monitor: monitor.norm_type != 2)
+        own, place, taken = self._group(step.layout.names), monitors.index(self), set()
+        for other in monitors[:place]:
+            theirs = other._group(step.layout.names)
+            differing = {layer for pair in zip(own, theirs, strict=True) if pair[0] != pair[1] for layer in pair}
+            taken |= set(theirs) & differing if other.norm_type == self.norm_type else set(theirs)
+        return [f"{layer}_{place + 1}" if layer in taken else layer for layer in own]
+
     def observe(self, step: GradientStep) -> None:
         index = step.optimizer_index
         layers = self._layers.get(index)
         if layers is None or layers.layout is not step.layout:
             self._fold()
-            layers = self._layers[index] = _Layers(step.layout, self._group(step.layout.names))
+            layers = self._layers[index] = _Layers(step.layout, self._labels(step))
             keys = [f"grad/{step.key_infix}layer/{name}" for name in layers.names]
             if keys != self._keys.get(index):  # parameters were added, so the window's columns no longer fit
                 self._keys[index], self._windows[index] = keys, Window()
         layers.waiting.append(step.before)
         if len(layers.waiting) >= _FOLD_EVERY:
             self._fold()
-        if (self.weight_norms or self.update_ratio) and self.is_log_step(step.trainer):
-            weights = [local_shard(parameter.data) for parameter in step.layout.parameters]
+        if (self.weight_norms or self.update_ratio) and self._weights_are_due(step):
+            weights = _weights(step.layout)
             norms = self._measure(step, weights)
             if self.weight_norms:
                 self._log_now("weight", step, norms)
             if self.update_ratio:
-                self._updates[index] = step, weights, [weight.clone() for weight in weights], norms
+                self._updates[index] = step, weights, [weight.clone() for weight in weights.values()], norms
+
+    def _weights_are_due(self, step: GradientStep) -> bool:
+        """On a log step, or on the next step of an optimizer that manual optimization did not step on it."""
+        trainer, index = step.trainer, step.optimizer_index
+        now, interval = compat.logger_step(trainer), self.log_interval(trainer)
+        last, self._last_steps[index] = self._last_steps.get(index, now), now
+        missed = interval > 0 and now // interval > (last + 1) // interval
+        return self.is_log_step(trainer) or (missed and not trainer.lightning_module.automatic_optimization)
 
     def _fold(self) -> None:
         for index, layers in self._layers.items():
@@ -137,14 +178,17 @@ class GradMonitor(GradientCallback):
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         while self._updates:
             step, weights, copies, weight_norms = self._updates.popitem()[1]
+            # An optimizer may assign new .data. FSDP1 does so too, for a forward, but its shards stay in place.
+            if not any(map(is_fsdp1_parameter, step.layout.parameters)):
+                weights = _weights(step.layout)
             if copies:
-                torch._foreach_sub_(copies, weights)
-            ratios = self._measure(step, copies) / weight_norms
+                torch._foreach_sub_(copies, list(weights.values()))
+            ratios = self._measure(step, dict(zip(weights, copies, strict=True))) / weight_norms
             skipped = step.skipped.to(ratios.device, non_blocking=not devices.is_host(ratios.device))
             self._log_now("update_ratio", step, ratios.where(~skipped & (weight_norms > 0), math.nan))
 
-    def _measure(self, step: GradientStep, tensors: list[Tensor]) -> Tensor:
-        norms = step.layout.measure(range(len(tensors)), tensors, [self.norm_type])
+    def _measure(self, step: GradientStep, tensors: dict[int, Tensor]) -> Tensor:
+        norms = step.layout.measure(list(tensors), list(tensors.values()), [self.norm_type])
         return self._layers[step.optimizer_index].norms([norms], self.norm_type)[0]
 
     def _log_now(self, area: str, step: GradientStep, values: Tensor) -> None:

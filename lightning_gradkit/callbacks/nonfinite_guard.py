@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core import arguments
-from ..core.gradients import as_real
+from ..core.gradients import as_real, scale_
+from ..core.norms import tensor_norms
 from ..runtime.guard import Guard
 from ..runtime.step import GradientStep
 
@@ -13,7 +14,7 @@ class NonFiniteGuard(Guard):
     """Keep NaN and inf gradients away from the weights, on all ranks together.
 
     Under a GradScaler, an overflow at a scale above 1 is the scaler's search for its scale: the step is skipped
-    and counted, whatever the policy, but it is no incident and no error.
+    and counted, whatever the policy, but it is no incident and no error. A NaN loss is never such a search.
 
     Args:
         policy: ``skip`` the step, ``zero`` the bad entries and take it, or ``raise`` a FloatingPointError.
@@ -46,4 +47,7 @@ class NonFiniteGuard(Guard):
             return False
         for gradient in as_real(step.gradients):
             gradient.nan_to_num_(0.0, 0.0, 0.0)
+        # On an accelerator a tensor whose norm overflows counts as non-finite, and no clipper could scale it.
+        norms = tensor_norms(step.gradients, 2.0, step.layout.device)
+        scale_(step.gradients, norms.isfinite().to(norms.dtype))
         return True

@@ -1,6 +1,7 @@
 """Clipping entry by entry."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -30,6 +31,9 @@ class ValueClip(GradientCallback):
     ) -> None:
         super().__init__(optimizers, log_every_n_steps, rank_local)
         self.max_value = arguments.number("max_value", max_value, above=0)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"max_value": self.max_value}
 
     def edit(self, step: GradientStep) -> bool:
         for group in by_device_and_dtype(as_real(step.gradients)):

@@ -36,7 +36,7 @@ def number_if_free(value: Tensor) -> Tensor | float:
 
     Right after a backward pass the caches are cold, and each small torch operation costs 10 to 30 µs.
     """
-    return value.item() if is_host(value.device) else value.reshape(()).to(wide_dtype(value.device))
+    return value.item() if is_host(value.device) else value.reshape(()).to(wide_dtype(value.device), copy=True)
 
 
 def host_scalar(value: float) -> Tensor:
@@ -46,6 +46,11 @@ def host_scalar(value: float) -> Tensor:
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Put numbers on a device. ``torch.tensor(..., device=)`` would wait for its queued work."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def beside(value: Tensor, other: Tensor) -> Tensor:
+    """``value`` in the dtype and on the device of ``other``, with no wait on the way to an accelerator."""
+    return value.to(other.dtype).to(other.device, non_blocking=other.device.type != "cpu")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -1,6 +1,7 @@
 """Norms and clipping for any PyTorch loop."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Generator, Iterable
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,7 @@ def grad_norm(
     Returns:
         A float64 scalar on the gradients' device (float32 on MPS), 0 if there are no gradients.
     """
-    return _measure(parameters, norm_type, rank_local, process_group)[0]
+    return _measure(parameters, norm_type, rank_local, process_group, writable=False)[0]
 
 
 def clip_grad_norm_(
@@ -52,7 +53,7 @@ def clip_grad_norm_(
     If that norm is not finite, the gradients stay as they are. The other arguments are ``grad_norm``'s.
     """
     max_norm = arguments.number("max_norm", max_norm, above=0, allow_inf=True)
-    norm, gradients = _measure(parameters, norm_type, rank_local, process_group)
+    norm, gradients = _measure(parameters, norm_type, rank_local, process_group, writable=True)
     with torch.no_grad():
         scale_(gradients, clip_factor(norm, max_norm).where(norm.isfinite(), 1.0))
     return norm
@@ -62,19 +63,27 @@ def _distinct(parameters: Parameters) -> list[Tensor]:
     if isinstance(parameters, Tensor):
         return [parameters]
     found = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
-    return list({id(parameter): parameter for parameter in found}.values())
+    distinct = list({id(parameter): parameter for parameter in found}.values())
+    for item in distinct:
+        if not isinstance(item, Tensor):
+            raise TypeError(
+                f"Expected a module or parameters, as from parameters(), but found a {type(item).__name__}."
+            )
+    return distinct
 
 
 @torch.no_grad()
 def _measure(
-    source: Parameters, norm_type: float, rank_local: Parameters | None, group: dist.ProcessGroup | None
+    source: Parameters, norm_type: float, rank_local: Parameters | None, group: dist.ProcessGroup | None, writable: bool
 ) -> tuple[Tensor, list[Tensor]]:
     p = arguments.norm_order(norm_type)
     parameters = _distinct(source)
-    positions, gradients = local_gradients(parameters)
+    if not parameters and isinstance(source, Generator) and rank_local is None:
+        warnings.warn("The parameters are an empty or used-up generator. Pass a list or the module.", stacklevel=4)
+    positions, gradients = local_gradients(parameters, writable)
     device = next(iter(gradients or parameters), torch.empty(0)).device
     shares = _shares(source, parameters, rank_local, group)
-    if shares is not None and dist.get_backend(group) == "nccl":
+    if shares is not None and "nccl" in dist.get_backend(group):  # also "cpu:gloo,cuda:nccl"
         device = torch.device("cuda", torch.cuda.current_device())
     with devices.without_autocast(device):
         norms = tensor_norms(gradients, p, device)

@@ -12,26 +12,31 @@ from . import compat, devices
 _STRIDED = torch.strided
 
 
-def local_gradients(parameters: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
-    """The positions of the parameters that have a gradient, and those gradients' local entries."""
+def local_gradients(parameters: Sequence[Tensor], writable: bool = True) -> tuple[list[int], list[Tensor]]:
+    """The positions of the parameters that have a gradient, and those gradients' local entries.
+
+    To be ``writable``, a sparse gradient is replaced by its coalesced form, which changes an update's rounding.
+    """
     positions, gradients = [], []
     for position, parameter in enumerate(parameters):
         gradient = parameter.grad
         if gradient is not None:
             positions.append(position)
             plain = type(gradient) is Tensor and gradient.layout is _STRIDED
-            gradients.append(gradient if plain else _entries(parameter, gradient))
+            gradients.append(gradient if plain else _entries(parameter, gradient, writable))
     return positions, gradients
 
 
-def _entries(parameter: Any, gradient: Any) -> Tensor:
+def _entries(parameter: Any, gradient: Any, writable: bool) -> Tensor:
     if compat.is_dtensor(gradient):
         if gradient.placements != parameter.placements:  # partial sums, as under sequence parallelism
             gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
         entries: Any = compat.local_shard(gradient)
         return entries.wait() if hasattr(entries, "wait") else entries
     if gradient.is_sparse:  # repeated indices must be added up before they are squared
-        gradient = parameter.grad = gradient.coalesce()
+        gradient = gradient.coalesce()
+        if writable:
+            parameter.grad = gradient
     return gradient if gradient.layout is _STRIDED else gradient.values()
 
 

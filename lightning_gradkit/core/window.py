@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .devices import wide_dtype
+from .devices import is_host, wide_dtype
 
 _FOLD_EVERY = 64
 
@@ -57,8 +57,10 @@ class Window:
             earlier = self._totals.to(values)
             sums = torch.cat([earlier[:1], sums])
             count, maximum = count + earlier[1], maximum.maximum(earlier[2])
-        # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding.
-        self._totals = torch.stack([sums.cumsum(0)[-1], count.to(values.dtype), maximum])
+        # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding. On CUDA, older
+        # releases of torch refuse it under Trainer(deterministic=True).
+        total = sums.cumsum(0)[-1] if is_host(sums.device) else sums.sum(0)
+        self._totals = torch.stack([total, count.to(values.dtype), maximum])
 
     def _fold(self) -> None:
         if self._waiting:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.compat import local_shard
+from ..core.gradients import by_device_and_dtype
 from ..core.host_copy import is_writable
 from . import compat
 
@@ -43,8 +44,9 @@ class BufferKeeper:
         if len(buffers) < len(live):
             self._copies = {key: buffer.detach().clone() for key, buffer in live.items()}
         elif buffers:
-            with torch.no_grad():
-                torch._foreach_copy_(copies, buffers)
+            with torch.no_grad():  # BatchNorm's integer counters would make a GPU copy all of them one by one
+                for targets, sources in zip(by_device_and_dtype(copies), by_device_and_dtype(buffers), strict=True):
+                    torch._foreach_copy_(targets, sources)
 
     @torch.no_grad()
     def restore(self, only_nonfinite: bool = False) -> None:

@@ -49,7 +49,7 @@ class KitCallback(pl.Callback):
         self._console = Console()
         self._has_run = False
         self._prepared = False
-        self._unreported_step: int | None = None
+        self._unreported: tuple[int, int] | None = None  # step and epoch
 
     def reset(self) -> None:
         """Forget the run. Called when a used callback meets a Trainer at step 0, as in a notebook."""
@@ -66,6 +66,10 @@ class KitCallback(pl.Callback):
         ``across_ranks`` is False after an exception, when a collective could hang.
         """
         return {}
+
+    def logs(self, key: str) -> bool:
+        """Whether ``collect`` gives this key. If EarlyStopping or the like watches it, rows also come in time."""
+        return False
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         """Receive each row, on rank 0."""
@@ -105,7 +109,7 @@ class KitCallback(pl.Callback):
 
     def mark_unreported(self, trainer: pl.Trainer) -> None:
         """Have ``collect`` called for the current step, at the latest when training ends."""
-        self._unreported_step = compat.logger_step(trainer)
+        self._unreported = compat.logger_step(trainer), trainer.current_epoch
 
     def report(
         self,
@@ -172,6 +176,12 @@ class KitCallback(pl.Callback):
             member.after_batch(trainer, outputs, batch, batch_idx)
         _flush(trainer, [member for member in members if member.is_log_step(trainer)], across_ranks=True)
 
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _flush_watched(trainer)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        _flush_watched(trainer)
+
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._leads(trainer):
             _flush(trainer, callbacks_of(trainer, KitCallback), across_ranks=True)
@@ -197,7 +207,7 @@ class KitCallback(pl.Callback):
             _flush(trainer, members, across_ranks=trainer.world_size == 1)
 
 
-def publish(trainer: pl.Trainer, metrics: Metrics, step: int) -> None:
+def publish(trainer: pl.Trainer, metrics: Metrics, step: int, epoch: int | None = None) -> None:
     """Send one row to ``callback_metrics``, every logger and every kit callback."""
     values = read_scalars(list(metrics.values()))
     row = {key: value for key, value in zip(metrics, values, strict=True) if not math.isnan(value)}
@@ -208,7 +218,7 @@ def publish(trainer: pl.Trainer, metrics: Metrics, step: int) -> None:
             trainer.callback_metrics[key] = torch.tensor(value, dtype=torch.float32, device="cpu")
     if not trainer.is_global_zero:
         return
-    row["epoch"] = trainer.current_epoch
+    row["epoch"] = trainer.current_epoch if epoch is None else epoch
     for callback in callbacks_of(trainer, KitCallback):
         callback.write_row(trainer, step, row)
     for logger in trainer.loggers:
@@ -219,11 +229,19 @@ def publish(trainer: pl.Trainer, metrics: Metrics, step: int) -> None:
 
 def _flush(trainer: pl.Trainer, members: list[KitCallback], across_ranks: bool) -> None:
     metrics: dict[str, Tensor | float] = {}
-    step = 0
-    for member in members:
-        if member._unreported_step is not None:
-            step = max(step, member._unreported_step)
-            member._unreported_step = None
+    latest = 0, 0
+    # Where two give one key, the shorter window wins: it is the one since that key's last row.
+    for member in sorted(members, key=lambda member: -member.log_interval(trainer)):
+        if member._unreported is not None:
+            latest, member._unreported = max(latest, member._unreported), None
             metrics.update(member.collect(trainer, across_ranks))
     if metrics:
-        publish(trainer, metrics, step)
+        publish(trainer, metrics, *latest)
+
+
+def _flush_watched(trainer: pl.Trainer) -> None:
+    """Between two rows, EarlyStopping, ModelCheckpoint and ReduceLROnPlateau would find no value or a stale one."""
+    watchers = [*callbacks_of(trainer, pl.Callback), *trainer.lr_scheduler_configs]
+    keys = [key for watcher in watchers if isinstance(key := getattr(watcher, "monitor", None), str)]
+    watched = [member for member in callbacks_of(trainer, KitCallback) if any(map(member.logs, keys))]
+    _flush(trainer, watched, across_ranks=True)

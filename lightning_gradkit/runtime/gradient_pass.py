@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from operator import add
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +21,7 @@ from ..core.sharding import Layout
 from . import compat
 from .buffers import BufferKeeper
 from .framework import pl
-from .layouts import build_layout, has_ranks
+from .layouts import build_layout, frozen_under_ddp, has_ranks
 from .step import GradientStep
 from .tally import Tally
 
@@ -46,13 +45,15 @@ class GradientPass:
         self.steps: list[GradientStep] = []
         self.buffers: BufferKeeper | None = None
         self._layouts: dict[int, tuple[list[int], Layout]] = {}
-        self._losses: list[Tensor | float] = []
-        self._losses_used = self._backward_ran = self._batch_ended = self._warned = False
+        self._frozen: list[Tensor] = []
+        self._losses: tuple[Tensor | float, int] = 0.0, 0  # their sum and number
+        self._backward_scale: Tensor | float | None = None  # the loss scale of this batch's latest backward
+        self._thawed = self._stepped_since_backward = self._backward_ran = self._batch_ended = self._warned = False
         self._unguarded: set[str] = set()
 
     def open(self, trainer: pl.Trainer, members: Sequence["GradientCallback"]) -> None:
         self.close()
-        self.members = list(members)
+        self.members, self._frozen = list(members), frozen_under_ddp(trainer)
         # Names are taken now: after a validation, FSDP2 shows other parameter objects than the optimizer's.
         layouts = [self.layout(trainer, index) for index in range(len(trainer.optimizers))]
         check_patterns("rank_local", self._rank_local(), [name for layout in layouts for name in layout.names])
@@ -62,10 +63,12 @@ class GradientPass:
                     self._hooks.append(optimizer.register_step_pre_hook(self._warn_if_bypassed))
 
     def layout(self, trainer: pl.Trainer, index: int) -> Layout:
+        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
+            self._frozen, self._layouts, self._thawed = [], {}, True
         optimizer = trainer.optimizers[index]
         identities = [id(p) for group in optimizer.param_groups for p in group["params"]]
         if index not in self._layouts or self._layouts[index][0] != identities:
-            self._layouts[index] = identities, build_layout(trainer, optimizer, self._rank_local())
+            self._layouts[index] = identities, build_layout(trainer, optimizer, self._rank_local(), self._thawed)
         return self._layouts[index][1]
 
     def _rank_local(self) -> list[str]:
@@ -76,18 +79,18 @@ class GradientPass:
         if first_of_step and any(member.restore_buffers for member in self.members):
             self.buffers = self.buffers or BufferKeeper(trainer.lightning_module)
             self.buffers.save()
-        self.steps = []
+        self.steps, self._backward_scale = [], None
         self._backward_ran = self._batch_ended = False
 
     def note_backward(self, trainer: pl.Trainer, loss: Tensor) -> None:
-        self._backward_ran = True
-        if not any(member.guards for member in self.members):
-            return
-        if self._losses_used:
-            self._losses, self._losses_used = [], False
-        scale = _scale(trainer)
-        scaled = devices.number_if_free(compat.plain_scalar(loss))
-        self._losses.append(scaled / scale if isinstance(scale, Tensor) or scale else math.nan)
+        total, count = (0.0, 0) if self._stepped_since_backward else self._losses
+        self._backward_ran, self._stepped_since_backward = True, False
+        guarded = any(member.guards for member in self.members)
+        if guarded or len(trainer.optimizers) > 1:
+            self._backward_scale = scale = _scale(trainer)
+        if guarded:
+            scaled = devices.number_if_free(compat.plain_scalar(loss))
+            self._losses = total + (scaled / scale if isinstance(scale, Tensor) or scale else math.nan), count + 1
 
     def end_batch(self) -> None:
         """Buffers return only now, because a second optimizer's backward may still need their values."""
@@ -103,9 +106,9 @@ class GradientPass:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Take no note of the backward passes of a replay."""
-        losses, used = list(self._losses), self._losses_used
+        notes = self._losses, self._stepped_since_backward
         yield
-        self._losses, self._losses_used = losses, used
+        self._losses, self._stepped_since_backward = notes
 
     def run(self, trainer: pl.Trainer, optimizer: Optimizer) -> None:
         index = next(i for i, candidate in enumerate(trainer.optimizers) if candidate is optimizer)
@@ -118,10 +121,13 @@ class GradientPass:
         dropped = step.scaler is not None and automatic and not self._backward_ran
         with torch.no_grad(), devices.without_autocast(step.layout.device):
             if members and not dropped:
-                step.find_gradients()
+                writes = any(member.clips or member.guards for member in members)
+                step.find_gradients(writable=writes)
+                if writes and step.scaler is not None and self._stepped_since_backward:
+                    self._undo_scale_change(step)
                 if measuring and (step.has_gradients or step.layout.spread):
                     self._process(step, measuring)
-            self._losses_used = True
+            self._stepped_since_backward = True
             for member in members:
                 if step.measured or not member.measures:
                     member.observe(step)
@@ -129,6 +135,13 @@ class GradientPass:
         if step.error is not None:
             self.end_batch()
             raise step.error
+
+    def _undo_scale_change(self, step: GradientStep) -> None:
+        """Lightning updates the scale after each optimizer, and unscales the next one of that backward wrongly."""
+        then = self._backward_scale
+        if then is not None and (isinstance(then, Tensor) or then):
+            ratio = _scale(step.trainer) / then
+            scale_(step.gradients, ratio if isinstance(ratio, Tensor) else devices.host_scalar(ratio))
 
     def _process(self, step: GradientStep, members: list["GradientCallback"]) -> None:
         guarded = step.guarded = any(member.guards for member in members)
@@ -146,6 +159,8 @@ class GradientPass:
             member.mark_unreported(step.trainer)
         if step.scaler is not None:  # a stock scaler may have seen the overflow on some ranks only
             _share_overflow(step)
+            if guarded and not step.finite:  # a collective, but only on a step that all ranks know to be bad
+                step.nan_loss = step.trainer.strategy.reduce_boolean_decision(math.isnan(step.loss or 0), all=False)
 
         step.vetoed = any([member.judge(step) for member in members])  # noqa: C419 - every guard judges
         if step.vetoed:
@@ -166,12 +181,12 @@ class GradientPass:
     def _loss_and_scale(self, step: GradientStep, members: list["GradientCallback"]) -> Tensor:
         """The vector (loss, 1 if there was one, loss scale)."""
         trainer, device = step.trainer, step.layout.device
-        if self._losses:
-            loss = reduce(add, self._losses)
-            batches, planned = len(self._losses), trainer.accumulate_grad_batches
+        loss, batches = self._losses
+        if batches:
+            planned = trainer.accumulate_grad_batches
             short = trainer.lightning_module.automatic_optimization and batches != planned
             step.own_loss = loss * planned / batches if short else loss
-        values = [0.0 if step.own_loss is None else step.own_loss, bool(self._losses), _scale(trainer)]
+        values = [0.0 if step.own_loss is None else step.own_loss, bool(batches), _scale(trainer)]
         numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
         extras = devices.upload(numbers, devices.wide_dtype(device), device)
         for place, value in enumerate(values):

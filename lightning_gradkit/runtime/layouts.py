@@ -16,12 +16,24 @@ def has_ranks(trainer: pl.Trainer) -> bool:
     return trainer.world_size > 1 and dist.is_available() and dist.is_initialized()
 
 
+def _is_ddp(trainer: pl.Trainer) -> bool:
+    return has_ranks(trainer) and isinstance(trainer.strategy, pl.strategies.DDPStrategy)
+
+
+def frozen_under_ddp(trainer: pl.Trainer) -> list[Tensor]:
+    """At the start of a fit: the parameters whose gradients DDP will never average."""
+    return [p for p in trainer.lightning_module.parameters() if not p.requires_grad] if _is_ddp(trainer) else []
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return list({id(p): p for group in optimizer.param_groups for p in group["params"]}.values())
 
 
-def build_layout(trainer: pl.Trainer, optimizer: Optimizer, rank_local: Sequence[str]) -> Layout:
-    """A collective, except on one process and under plain DDP, where gradients are equal on all ranks."""
+def build_layout(trainer: pl.Trainer, optimizer: Optimizer, rank_local: Sequence[str], thawed: bool) -> Layout:
+    """A collective, except on one process and under plain DDP, where gradients are equal on all ranks.
+
+    They are not once a parameter has ``thawed`` that was frozen when DDP wrapped the model.
+    """
     module, wrapped = trainer.lightning_module, trainer.strategy.model
     assert wrapped is not None
     known = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -32,7 +44,7 @@ def build_layout(trainer: pl.Trainer, optimizer: Optimizer, rank_local: Sequence
     if not has_ranks(trainer):
         return Layout(parameters, names, device)
     ignored = set(getattr(wrapped, "parameters_to_ignore", ())) - {name for name, _ in module.named_buffers()}
-    replicated = isinstance(trainer.strategy, pl.strategies.DDPStrategy)
+    replicated = _is_ddp(trainer) and not thawed and all(id(parameter) in known for parameter in parameters)
     return Layout(
         parameters,
         names,

@@ -1,8 +1,10 @@
 """The base of all gradient callbacks. The first of them in a Trainer runs the shared pass for all."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
@@ -11,6 +13,9 @@ from .callback import KitCallback, Metrics, callbacks_of
 from .framework import pl
 from .gradient_pass import GradientPass
 from .step import GradientStep
+
+_SHARED = "gradient_tallies"
+_SHARED_KEY = re.compile(r"grad/(opt\d+/)?(norm|norm_max|norm_clipped|clip_rate|nonfinite|skipped)")
 
 
 class GradientCallback(KitCallback):
@@ -83,19 +88,30 @@ class GradientCallback(KitCallback):
         tallies = [tally for index, tally in self.shared.tallies.items() if self.measures and self.covers(index)]
         return {key: value for tally in tallies for key, value in tally.collect().items()}
 
+    def logs(self, key: str) -> bool:
+        return self.measures and _SHARED_KEY.fullmatch(key) is not None
+
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         if self._runs_the_pass(trainer):
             self.shared.warn_if_unguarded(row)
 
     def state_dict(self) -> dict[str, Any]:
         # Each keeps the shared part, so that it survives whichever callbacks a resumed run drops.
-        shared = {"version": self.state_version, "shared": self.shared.state_dict()} if self.measures else {}
+        shared = {"version": self.state_version, _SHARED: self.shared.state_dict()} if self.measures else {}
         return {**super().state_dict(), **shared}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        if "shared" in state_dict:
-            self.shared.load_state_dict(state_dict["shared"])
+        if _SHARED in state_dict:
+            self.shared.load_state_dict(state_dict[_SHARED])
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # The counts also go on under another state_key, as with a new max_norm or another clipper.
+        for state in checkpoint["callbacks"].values():
+            if isinstance(state, dict) and _SHARED in state and state["version"] <= self.state_version:
+                self.shared.load_state_dict(state[_SHARED])
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -116,6 +132,11 @@ class GradientCallback(KitCallback):
             raise ValueError(
                 f"{name} and Trainer(gradient_clip_val={trainer.gradient_clip_val}) would both clip. "
                 "Remove gradient_clip_val."
+            )
+        if self.guards and trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+            raise ValueError(
+                f'Trainer(gradient_clip_algorithm="value") fails on a step that {name} has skipped. Remove it and '
+                f"gradient_clip_val, and add ValueClip({trainer.gradient_clip_val}) to the callbacks."
             )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -142,10 +163,12 @@ class GradientCallback(KitCallback):
         if self._runs_the_pass(trainer):
             self.shared.start_batch(trainer)
 
+    @torch.compiler.disable  # manual optimization calls these two hooks from inside a compiled training_step
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self._runs_the_pass(trainer):
             self.shared.note_backward(trainer, loss)
 
+    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:

@@ -40,14 +40,15 @@ class GradientStep:
         self.gradients: list[Tensor] = []
         self.factor: Tensor | None = None
         self.own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
+        self.nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
         self.error: Exception | None = None  # raised once the step is counted and undone
         self.has_gradients = self.measured = self.guarded = self.vetoed = False
 
-    def find_gradients(self) -> None:
+    def find_gradients(self, writable: bool) -> None:
         # Lightning leaves the unscaling to a fused optimizer, which comes too late for us.
         if self.scaler is not None and not compat.is_unscaled(self.scaler, self.optimizer):
             self.scaler.unscale_(self.optimizer)
-        self.positions, self.gradients = local_gradients(self.layout.parameters)
+        self.positions, self.gradients = local_gradients(self.layout.parameters, writable)
         self.has_gradients = bool(self.gradients)
 
     def total_norm(self, p: float = 2.0) -> Tensor:
@@ -98,7 +99,8 @@ class GradientStep:
     @property
     def is_scale_search(self) -> bool:
         """For guards: whether this is an overflow that the scaler can still cure by lowering its scale."""
-        return self.scaler is not None and not self.finite and self.before.extras[2].item() > 1.001
+        overflow = self.scaler is not None and not self.finite and not self.nan_loss
+        return overflow and self.before.extras[2].item() > 1.001
 
     @property
     def learning_rate(self) -> float:

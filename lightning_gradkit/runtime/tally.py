@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.devices import number_if_free
+from ..core.devices import beside, number_if_free
 from ..core.norms import combine
 from ..core.window import Window
 from .step import GradientStep
@@ -28,17 +28,19 @@ class Tally:
         self.prefix = f"grad/{step.key_infix}"
         norm = step.total_norm(p)
         after, clipped = _after_clipping(step, p) if clips and not step.vetoed else (None, None)
-        if step.on_host:
+        device_side = step.edited.present  # after an edit, a guard's copy on the host is out of date
+        if step.on_host and device_side.device == norm.device:
             row = [norm.item(), not step.finite, not step.taken, math.nan, math.nan]
             if after is not None and clipped is not None and not row[1]:
                 row[3:] = float(after), float(clipped)
             self.window.add(torch.tensor(row, dtype=torch.float64, device="cpu"))
             return
-        clipping = norm.new_full((2,), math.nan)
-        if after is not None and clipped is not None:
-            clipping = torch.stack([after, clipped.to(norm.dtype)]).where(step.finite, math.nan)
         flags = torch.stack([~step.finite, step.skipped]).to(norm.dtype)
-        self.window.add(torch.cat([norm[None], flags, clipping]))
+        head = beside(torch.cat([norm[None], flags]), device_side)
+        clipping = head.new_full((2,), math.nan)
+        if after is not None and clipped is not None:
+            clipping = torch.stack([after, clipped.to(head.dtype)]).where(head[1] == 0, math.nan)
+        self.window.add(torch.cat([head, clipping]))
 
     def learn_usual(self, step: GradientStep) -> None:
         norms = step.before.per_tensor[2.0]
@@ -81,6 +83,5 @@ def _after_clipping(step: GradientStep, p: float) -> tuple[Any, Any]:
     if factor is not None and factor.ndim == 0 and step.edited is step.before:
         applied = number_if_free(factor)
         return number_if_free(step.total_norm(p)) * applied, applied < 1
-    before = step.before.per_tensor[p]
-    after = step.edited.per_tensor[p].to(before) * (1 if factor is None else factor.to(before))
-    return combine(after, p), (after < before).any()
+    after = step.edited.per_tensor[p] * (1 if factor is None else factor)
+    return combine(after, p), (after < beside(step.before.per_tensor[p], after)).any()

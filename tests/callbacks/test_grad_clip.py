@@ -72,7 +72,7 @@ def test_norms_before_and_after_have_their_own_keys_and_a_spike_between_rows_sho
     window = {"grad/norm": 100 / 3, "grad/norm_max": 99, "grad/norm_clipped": 2 / 3, "grad/clip_rate": 1 / 3}
     last = {"grad/norm": 10, "grad/norm_max": 10, "grad/norm_clipped": 1, "grad/clip_rate": 1}
     assert rows[0] == pytest.approx({**window, **counts, "step": 2})
-    assert rows[1] == pytest.approx({**last, **counts, "step": 3, "epoch": rows[1]["epoch"]})
+    assert rows[1] == pytest.approx({**last, **counts, "step": 3})
 
 
 def test_alone_it_leaves_non_finite_gradients_and_warns_once(either_path):
@@ -174,6 +174,8 @@ def test_a_group_added_in_mid_run_is_clipped_too():
 def test_unsupported_set_ups_are_refused():
     with pytest.raises(ValueError, match="Remove gradient_clip_val"):
         fit(Regression(), make_batches(), gk.GradClip(), gradient_clip_val=0.5)
+    with pytest.raises(ValueError, match=r"add ValueClip\(0.5\)"):
+        fit(Regression(), make_batches(), gk.NonFiniteGuard(), gradient_clip_val=0.5, gradient_clip_algorithm="value")
     with pytest.raises(ValueError, match="LBFGS"):
         fit(Regression(optimizer=torch.optim.LBFGS), make_batches(), gk.GradMonitor())
     with pytest.raises(ValueError, match="does not exist"):

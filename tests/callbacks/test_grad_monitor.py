@@ -1,11 +1,22 @@
 import math
 
 import pytest
+import torch
 from torch import nn
 
 import lightning_gradkit as gk
 from lightning_gradkit.core.names import readable_layers
-from tests.support.models import Regression, as_loader, make_batches, make_net, reference_run, true_norm
+from tests.support.models import (
+    Manual,
+    Regression,
+    as_loader,
+    batch_loss,
+    flat_weights,
+    make_batches,
+    make_net,
+    reference_run,
+    true_norm,
+)
 from tests.support.trainers import make_trainer
 
 
@@ -63,3 +74,55 @@ def test_a_layer_name_that_looks_like_a_pattern_stays_text():
 def test_a_large_model_gives_a_readable_number_of_layers(blocks, count):
     names = [f"model.h.{i}.{part}.weight" for i in range(blocks) for part in ("ln", "attn.q", "attn.k", "mlp")]
     assert len(set(readable_layers(["model.embed.weight", *names], 32))) == count
+
+
+def test_two_monitors_do_not_overwrite_each_other():
+    def column(key, *options):
+        return monitored(*(gk.GradMonitor(**each) for each in options)).column(key)
+
+    key, peak, slow = "grad/layer/net.0", {"norm_type": "inf"}, {"log_every_n_steps": 2, "weight_norms": True}
+    assert column(key, peak, {}) == column(key, {}, slow) == column(key, slow, {}) == column(key, {})
+    assert column(f"{key}_2", peak, {}) == column(key, peak) != column(key, {})
+    biases = {"groups": {"biases": "*.bias"}}  # so its net.0 is the weight alone
+    assert column(f"{key}_2", {}, biases) == column(key, biases) != column(key, {}, biases)
+
+
+def test_manual_steps_that_never_fall_on_a_log_step_still_give_update_ratios():
+    class EvenBatches(Manual):
+        def training_step(self, batch, batch_idx):
+            if batch_idx % 2 == 0:
+                super().training_step(batch, batch_idx)
+
+    batches = make_batches(8)
+    rows = monitored(gk.GradMonitor(update_ratio=True), model=EvenBatches(), batches=batches, log_every_n_steps=4)
+    every = monitored(gk.GradMonitor(update_ratio=True), batches=batches[::2])
+    assert rows.column("update_ratio/layer/net.4") == every.column("update_ratio/layer/net.4")[2:3]
+
+
+def test_weight_metrics_beside_integer_and_lazy_parameters_and_an_optimizer_that_assigns_data():
+    class Halving(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            for parameter in self.param_groups[0]["params"]:
+                if parameter.grad is not None:
+                    parameter.data = parameter.data / 2
+
+    model = Regression(nn.Sequential(nn.LazyLinear(3)), Halving)
+    model.unused, model.codes = nn.LazyLinear(2), nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
+    rows = monitored(gk.GradMonitor(weight_norms=True, update_ratio=True), model=model)
+    assert rows.column("update_ratio/layer/net.0") == pytest.approx([0.5] * 4)
+    assert not rows.column("weight/layer/unused")
+
+
+def test_it_does_not_change_how_a_sparse_update_is_rounded():
+    class Lookup(Regression):
+        def training_step(self, batch, batch_idx):
+            return batch_loss(self.net, ((batch[0][:, 0] > 0).long(), *batch[1:]))
+
+    ends = []
+    for callbacks in ([], [gk.GradMonitor()]):
+        torch.manual_seed(0)
+        model = Lookup(nn.Embedding(2, 3, sparse=True), lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+        make_trainer(*callbacks).fit(model, as_loader(make_batches(size=64)))
+        ends.append(flat_weights(model))
+    assert torch.equal(*ends)

@@ -13,6 +13,7 @@ from tests.support.models import (
     as_loader,
     flat_weights,
     make_batches,
+    true_norm,
     with_batch_norm,
 )
 from tests.support.trainers import fit, fp16_plugin, make_trainer
@@ -107,6 +108,21 @@ def test_nan_that_no_scale_cures_stops_the_run():
             gk.NonFiniteGuard(max_consecutive=3),
             plugins=[fp16_plugin(init_scale=16.0)],
         )
+
+
+def test_a_nan_loss_is_no_search_for_the_scale():
+    batches, plugins = make_batches(4, {2: math.nan}), lambda: [fp16_plugin(init_scale=256.0)]
+    _, (incident,) = fit(Regression(), batches, gk.NonFiniteGuard(), plugins=plugins())
+    assert (incident.kind, incident.step) == ("nonfinite", 2)
+    with pytest.raises(FloatingPointError, match=r"net\.0\.weight"):
+        fit(Regression(), batches, gk.NonFiniteGuard("raise"), plugins=plugins())
+
+
+def test_zero_lets_no_huge_gradient_past_the_clipper(either_path):
+    model = Regression()
+    model.net[2].bias.register_hook(lambda g: torch.full_like(g, 1e30))
+    fit(model, make_batches(1), gk.NonFiniteGuard("zero"), gk.GradClip(0.1))
+    assert true_norm([p.grad for p in model.parameters()]) == pytest.approx(0.1, rel=1e-4)
 
 
 class Keyed(nn.Module):

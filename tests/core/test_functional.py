@@ -1,12 +1,24 @@
 import math
+from unittest.mock import patch
 
+import lightning
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gradkit as gk
-from tests.support.models import true_norm
+from lightning_gradkit.core.norms import tensor_norms
+from tests.support.models import (
+    batch_loss,
+    clip_to,
+    flat_weights,
+    make_batches,
+    make_net,
+    reference_run,
+    sgd,
+    true_norm,
+)
 
 
 def holding(*gradients):
@@ -16,15 +28,34 @@ def holding(*gradients):
     return parameters
 
 
+@pytest.fixture(params=["few", "many"])
+def either_route(request, monkeypatch):
+    """A few small tensors take a short cut on the host. This also sends them the long way."""
+    if request.param == "many":
+        monkeypatch.setattr("lightning_gradkit.core.norms._FEW", 0)
+
+
+@pytest.mark.parametrize("few", [64, 0])
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 7, 512, 4097, 8192, 20_001]), min_size=1, max_size=5),
     p=st.sampled_from([0.5, 1, 2, 3, 40, math.inf]),
     dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]),
     scale=st.sampled_from([1e-3, 1, 1e3]),
 )
-def test_norm_equals_float64(sizes, p, dtype, scale):
+def test_norm_equals_float64(few, sizes, p, dtype, scale):
     gradients = [torch.randn(size, dtype=dtype) * scale for size in [3, *sizes]]
-    assert gk.grad_norm(holding(*gradients), p).item() == pytest.approx(true_norm(gradients, p), rel=1e-6)
+    with patch("lightning_gradkit.core.norms._FEW", few):
+        assert gk.grad_norm(holding(*gradients), p).item() == pytest.approx(true_norm(gradients, p), rel=1e-6)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64])
+def test_each_of_many_tensors_gets_its_own_norm(dtype, p):
+    shapes = [(0,), (), (3, 1000), (16, 512), (4099,), (7,)] * 15
+    tensors = [torch.randn(shape, dtype=dtype) * (place % 7) for place, shape in enumerate(shapes)]
+    tensors.append(torch.randn(8, 16, 7, 7, dtype=dtype).to(memory_format=torch.channels_last))
+    expected = [true_norm([tensor], p) if tensor.numel() else 0 for tensor in tensors]
+    assert tensor_norms(tensors, p, torch.device("cpu")).tolist() == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -41,14 +72,14 @@ def test_rounding_does_not_add_up_in_a_large_constant_gradient(dtype, value):
     [(torch.float16, 3e3), (torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e20),
      (torch.float32, 3e38), (torch.float64, 1e200)],
 )  # fmt: skip
-def test_huge_finite_gradients_are_clipped_not_zeroed(dtype, value, size):
+def test_huge_finite_gradients_are_clipped_not_zeroed(dtype, value, size, either_route):
     (parameter,) = holding(torch.full((size,), value, dtype=dtype))
     exact = parameter.grad[0].item() * math.sqrt(size)
     assert gk.clip_grad_norm_(parameter, 0.1).item() == pytest.approx(exact, rel=1e-6)
     assert true_norm([parameter.grad]) == pytest.approx(0.1, rel=max(torch.finfo(dtype).eps, 1e-6))
 
 
-def test_tiny_gradients_are_not_read_as_zero():
+def test_tiny_gradients_are_not_read_as_zero(either_route):
     gradient = torch.full((10_240,), 1e-30)
     assert gk.grad_norm(holding(gradient)).item() == pytest.approx(true_norm([gradient]), rel=1e-6, abs=0)
 
@@ -56,7 +87,7 @@ def test_tiny_gradients_are_not_read_as_zero():
 @pytest.mark.parametrize("p", [2, 3, math.inf])
 @pytest.mark.parametrize("size", [5, 5000])
 @pytest.mark.parametrize("bad", [math.nan, -math.inf])
-def test_a_bad_entry_shows_in_the_norm_and_does_not_spread(bad, size, p, either_path):
+def test_a_bad_entry_shows_in_the_norm_and_does_not_spread(bad, size, p, either_path, either_route):
     good, broken = holding(torch.full((4,), 9.0), torch.ones(size))
     broken.grad[3] = bad
     assert not gk.clip_grad_norm_([good, broken], 1.0, p).isfinite()
@@ -64,7 +95,7 @@ def test_a_bad_entry_shows_in_the_norm_and_does_not_spread(bad, size, p, either_
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
-def test_every_kind_of_parameter_clips_by_one_factor(p, either_path):
+def test_every_kind_of_parameter_clips_by_one_factor(p, either_path, either_route):
     channels_last = torch.randn(8, 16, 7, 7).to(memory_format=torch.channels_last)
     sparse = torch.sparse_coo_tensor([[1, 1, 4]], torch.randn(3, 2), (6, 2), check_invariants=True)
     gradients = [
@@ -109,3 +140,26 @@ def test_no_full_copy_is_made(dtype):
     with torch.profiler.profile(profile_memory=True) as profile:
         gk.clip_grad_norm_(parameters, 1.0)
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < parameters[0].grad.nbytes / 4
+
+
+def test_a_used_up_generator_and_named_parameters_are_pointed_out():
+    net = make_net()
+    parameters = net.parameters()
+    gk.grad_norm(parameters)
+    with pytest.warns(UserWarning, match="used-up generator"):
+        gk.clip_grad_norm_(parameters, 1.0)
+    with pytest.raises(TypeError, match="found a tuple"):
+        gk.grad_norm(net.named_parameters())
+
+
+def test_under_fabric():
+    fabric, net, norms = lightning.Fabric(accelerator="cpu"), make_net(), []
+    wrapped, optimizer = fabric.setup(net, sgd(net.parameters()))
+    for batch in make_batches():
+        optimizer.zero_grad()
+        fabric.backward(batch_loss(wrapped, batch))
+        norms.append(gk.clip_grad_norm_(wrapped, 0.5).item())
+        optimizer.step()
+    expected_net, expected = reference_run(make_batches(), clip_to(0.5))
+    assert norms == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(flat_weights(net), flat_weights(expected_net), atol=1e-5, rtol=0)

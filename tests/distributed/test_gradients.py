@@ -147,3 +147,62 @@ def test_flat_fsdp1_parameters_are_refused_by_the_clippers_that_need_tensors(two
             fit(Regression(), make_batches(), kind(), **on_ranks("fsdp1", use_orig_params=False))
 
     two_ranks.run(run)
+
+
+def test_a_nan_loss_on_one_rank_under_a_scaler_stops_all(two_ranks):
+    def run():
+        with pytest.raises(FloatingPointError):
+            train("ddp", make_batches(), [partial(gk.NonFiniteGuard, "raise")], [2], precision="16-mixed")
+
+    two_ranks.run(run)
+
+
+def test_ranks_agree_about_a_layer_that_thaws_behind_ddps_back(two_ranks):
+    class Thawing(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 1:
+                self.net[0].requires_grad_(True)
+            if batch_idx == 2 and self.global_rank == 1:
+                self.net[0].bias.register_hook(lambda gradient: gradient * math.nan)
+
+    def run():
+        model = Thawing()
+        model.net[0].requires_grad_(False)
+        batches = make_batches(6)[dist.get_rank() :: 2]
+        callbacks = gk.GradClip(0.1), gk.NonFiniteGuard()
+        trainer, _ = fit(model, batches, *callbacks, use_distributed_sampler=False, **on_ranks("ddp"))
+        return flat_weights(model.net[2:]).tolist(), trainer.callback_metrics["grad/skipped"].item()
+
+    first, second = two_ranks.run(run)
+    assert first == second
+    assert first[1] == 1
+
+
+def narrow_net(frozen):
+    """Cut in two, its one-row layer leaves a rank nothing. With ``frozen``, FSDP1 leaves one no gradient."""
+    torch.manual_seed(1)
+    net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1), nn.Tanh(), nn.Linear(1, 3))
+    for name, parameter in net.named_parameters():
+        parameter.requires_grad_(not frozen or name in ("0.bias", "2.bias"))
+    return net
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("p", [2.0, math.inf])
+def test_empty_shards_and_a_rank_with_no_gradients(ranks, layout, frozen, p):
+    batches = make_batches(4, {1: math.nan})
+
+    def run():
+        model = Spread(layout, narrow_net(frozen))
+        callbacks = gk.GradClip(0.01, p), gk.NonFiniteGuard(), gk.GradMonitor(weight_norms=True, update_ratio=True)
+        trainer, incidents = fit(model, model.share(batches), *callbacks, **model.options())
+        return model.final_weights, trainer.logger, incidents
+
+    results, start = ranks.run(run), narrow_net(frozen)
+    assert_like_one_process(results, reference_run(batches, clip_to(0.01, p), net=start, p=p))
+    moved, _ = reference_run(batches[:1], clip_to(0.01, p), net=start)
+    before, row = flat_weights(start[2]), results[0][1].rows[0]
+    assert row["weight/layer/net.2"] == pytest.approx(before.norm().item(), rel=1e-5)
+    ratio = (flat_weights(moved[2]) - before).norm() / before.norm()
+    assert row["update_ratio/layer/net.2"] == pytest.approx(ratio.item(), rel=1e-3)

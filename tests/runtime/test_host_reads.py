@@ -1,5 +1,6 @@
 """The accelerator path in a real Trainer, on meta tensors, whose values cannot be read."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import lightning_gradkit as gk
 from tests.support.clip_rules import RULES
-from tests.support.models import Regression, flat_weights, make_batches, reference_run, with_batch_norm
+from tests.support.models import GivenNorms, Regression, flat_weights, make_batches, reference_run, with_batch_norm
 from tests.support.trainers import fit, make_trainer
 
 
@@ -55,10 +56,22 @@ def test_clippers_and_monitors_read_once_on_a_log_step_and_never_between(precisi
     assert reads_by_batch(*callbacks, precision=precision) == [0, 0, 0, 1] * 2
 
 
+def test_the_edited_norms_that_stay_on_the_device_are_logged_rightly(monkeypatch):
+    monkeypatch.setattr("lightning_gradkit.core.devices.is_host", lambda device: False)
+    gradients = [0.5, 3.0, math.nan, 0.5]
+    trainer, _ = fit(GivenNorms(), gradients, gk.NonFiniteGuard(), gk.ValueClip(2.0), log_every_n_steps=4)
+    expected = {"norm": 4 / 3, "norm_max": 3, "norm_clipped": 1, "clip_rate": 1 / 3, "nonfinite": 1, "skipped": 1}
+    assert {name: trainer.logger.rows[0][f"grad/{name}"] for name in expected} == pytest.approx(expected)
+
+
 def test_all_guards_together_read_once_a_step(monkeypatch):
     monkeypatch.setattr("lightning_gradkit.runtime.recovery.snapshots.Snapshots.take", lambda *_: None)
     callbacks = gk.GradClip(), gk.ZClip(), gk.NonFiniteGuard(), *gk.recovery_callbacks(), gk.GradMonitor()
     assert reads_by_batch(*callbacks) == [1] * 8
+
+
+def test_clippers_that_edit_the_gradients_add_no_read_to_a_guards():
+    assert reads_by_batch(gk.NonFiniteGuard(), gk.ValueClip(1.0), gk.AGC(), gk.GradClip()) == [1, 1, 1, 2] * 2
 
 
 @pytest.mark.gpu
