@@ -57,13 +57,13 @@ class Run:
         """Say what went wrong, with the evidence, in one or two sentences a line."""
         from .diagnosis import RULES
 
+        unfinished = ["The record has no end yet: the run goes on, or was killed."] * (self.status == "unfinished")
         if found := [finding for rule in RULES for finding in rule(self)]:
-            return Diagnosis("\n".join(" ".join(finding.split()) for finding in found))
+            return Diagnosis("\n".join(" ".join(finding.split()) for finding in found + unfinished))
         if self.metrics.empty:
             return Diagnosis("The record holds no metrics yet, so there is nothing to check.")
         first, last = self.metrics["step"].iloc[[0, -1]]
-        unfinished = " The record has no end yet: the run goes on, or was killed." * (self.status == "unfinished")
-        return Diagnosis(f"Checked the rows from step {first} to {last}: nothing found.{unfinished}")
+        return Diagnosis(" ".join([f"Checked the rows from step {first} to {last}: nothing found.", *unfinished]))
 
     def plot(self) -> "Figure":
         """Draw what was recorded on one step axis, with the incidents marked. pyplot is not involved."""

@@ -218,3 +218,11 @@ def test_after_a_real_rollback_the_effective_rate_is_the_one_that_the_optimizer_
     first, *rest = run.diagnose().splitlines()
     assert first == "The learning rate rose 100× at step 60, from 0.02 to 2."
     assert [line[:12] for line in rest[:2]] == ["One rollback", "Rollback low"]
+
+
+def test_a_run_without_an_end_says_so_after_its_findings():
+    file = write_record("out", STEPS, {"grad/clip_rate": [1.0] * len(STEPS)})
+    file.write_text(file.read_text()[:-20])
+    finding, last = gk.load_run("out").diagnose().splitlines()
+    assert "clipped" in finding
+    assert "no end yet" in last
