@@ -21,6 +21,7 @@ import lightning_gradkit as gk
 import lightning_gradkit.pytorch_lightning as old_name
 from tests.support.models import Regression, TwoOptimizers, as_loader, batch_loss, flat_weights, make_batches, make_net
 from tests.support.trainers import make_trainer
+from tests.support.versions import WEIGHTS_ONLY, donates_buffers
 
 NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
 CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule"}
@@ -57,7 +58,7 @@ def trainer_for(*callbacks, **options):
 def train(callbacks, model=None, ckpt_path=None, batches=6, **options):
     model, trainer = model or Regression(), trainer_for(*callbacks, **{"max_epochs": 2, **options})
     loader = as_loader(make_batches(batches, {4: 3.0}))
-    trainer.fit(model, loader, as_loader(make_batches(2)), ckpt_path=ckpt_path, weights_only=True)
+    trainer.fit(model, loader, as_loader(make_batches(2)), ckpt_path=ckpt_path, **WEIGHTS_ONLY)
     assert flat_weights(model).isfinite().all()
     assert not torch.equal(flat_weights(model), flat_weights(make_net()))
     return model, trainer
@@ -185,7 +186,7 @@ def process_state(model):
         "patched": [
             sorted(key for key, value in vars(module).items() if callable(value)) for module in model.modules()
         ],
-        "flags": (sys.excepthook, torch.get_default_dtype(), torch._functorch.config.donated_buffer),
+        "flags": (sys.excepthook, torch.get_default_dtype(), donates_buffers()),
     }
 
 

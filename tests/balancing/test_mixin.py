@@ -15,6 +15,7 @@ import lightning_gradkit as gk
 import lightning_gradkit.pytorch_lightning as old_gk
 from tests.balancing.models import Autoencoder, Balanced, Net, batches, loader, plain_loop
 from tests.support.trainers import Incidents, Rows, fp16_plugin, make_trainer
+from tests.support.versions import DONATES_BUFFERS, donates_buffers
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "loss_weights_v1.json"
 
@@ -265,7 +266,7 @@ def test_copies_made_in_a_step_work_and_nothing_stays_behind(fail):
     else:
         trainer.fit(model, loader(batches(1)))
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-    assert torch._functorch.config.donated_buffer
+    assert donates_buffers() == DONATES_BUFFERS
     for twin in copies:
         make_trainer().fit(twin, loader())
         torch.testing.assert_close(twin.state_dict(), plain_loop()[1], rtol=0, atol=1e-5, check_dtype=False)

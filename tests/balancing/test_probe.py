@@ -23,6 +23,7 @@ from tests.balancing.models import (
 )
 from tests.precision.models import fp32_weights, masters
 from tests.support.trainers import Incidents, fp16_plugin, make_trainer
+from tests.support.versions import DONATES_BUFFERS, donates_buffers
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -65,7 +66,7 @@ def test_a_compiled_model_whose_loss_starts_late(whole):
         model(batches()[0]).sum().backward()
     make_trainer().fit(torch.compile(model, backend="aot_eager") if whole else model, loader())
     assert_same_run(model.weights, model.state_dict(), plain_loop(start=2))
-    assert torch._functorch.config.donated_buffer
+    assert donates_buffers() == DONATES_BUFFERS
     torch.compiler.reset()
 
 

@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import lightning_gradkit as gk
@@ -24,6 +23,7 @@ from tests.balancing.models import (
 )
 from tests.support.ranks import on_ranks
 from tests.support.trainers import fp16_plugin, make_trainer
+from tests.support.versions import DTensor, MixedPrecisionPolicy, Replicate, fully_shard
 
 LEAVES = {nn.Linear, nn.Conv1d, nn.ConvTranspose1d}
 BLOCKS = {Decoder, Critic}

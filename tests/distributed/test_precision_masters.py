@@ -6,15 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 import lightning_gradkit as gk
 from tests.precision.models import Net, Slope, adamw, assert_equal, masters, slopes
 from tests.support.ranks import on_ranks
 from tests.support.trainers import make_trainer
+from tests.support.versions import Shard, distribute_tensor, fully_shard
 
 
 def run(model, batches, epochs=1, start=None, **options):

@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import lightning_gradkit as gk
 from tests.precision.models import Manual, Net, Slope, assert_equal, masters, mixed, slopes
 from tests.support.ranks import on_ranks
 from tests.support.trainers import fp16_plugin, make_trainer
+from tests.support.versions import DTensor, Replicate, Shard, distribute_tensor, fully_shard
 
 
 def local(tensor):

@@ -6,7 +6,6 @@ from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -16,6 +15,7 @@ from tests.support.models import Regression, as_loader, flat_weights, make_batch
 from tests.support.ranks import on_ranks
 from tests.support.resuming import Noisy, Rates, SaveAndDie, Stream, Validated, check_stops, cosine, run, shuffled
 from tests.support.trainers import make_trainer
+from tests.support.versions import fully_shard
 
 DDP = {"strategy_factory": partial(on_ranks, "ddp")}
 FSDP2 = {"strategy_factory": partial(on_ranks, "model_parallel", data_parallel_size=2, tensor_parallel_size=1)}

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import lightning_gradkit as gk
 from tests.support.trainers import make_trainer
+from tests.support.versions import WEIGHTS_ONLY
 
 from .models import Manual, Net, Slope, assert_equal, fp32_weights, loop_with_masters, masters, sgd, slopes
 from .test_mixed import fit, one_backward_two_steps
@@ -212,7 +213,7 @@ def run(plugin, epochs, start=None, model=None, *callbacks):
         model or Net(seed=int(start is not None)),
         DataLoader(slopes(3), None),
         ckpt_path=start,
-        weights_only=True,
+        **WEIGHTS_ONLY,
     )
     return trainer
 

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 
 import lightning_gradkit as gk
 from tests.support.trainers import fp16_plugin, make_trainer
+from tests.support.versions import WEIGHTS_ONLY
 
 from .models import Manual, Net, Slope, assert_equal, fp32_weights, masters, mixed, slopes
 
@@ -155,7 +156,7 @@ def test_a_step_that_returns_none_shows_true_gradients_and_is_left_out(plugin):
 def test_checkpoints_pass_between_the_plugins(kinds):
     def run(kind, epochs, start=None):
         trainer = make_trainer(plugins=kind(init_scale=64, growth_interval=3), max_epochs=epochs)
-        trainer.fit(Net(), torch.utils.data.DataLoader(batches, None), ckpt_path=start, weights_only=True)
+        trainer.fit(Net(), torch.utils.data.DataLoader(batches, None), ckpt_path=start, **WEIGHTS_ONLY)
         return trainer
 
     batches = [torch.full((4,), math.inf), *slopes(4)]

@@ -3,12 +3,13 @@
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.support.models import Regression, flat_weights
 from tests.support.ranks import on_ranks
+from tests.support.versions import MixedPrecisionPolicy, fully_shard
 
 ON_TWO = ["ddp", "fsdp1", "fsdp1_no_shard", "fsdp2", "fsdp2_beside_plain", "tensor_parallel"]
 ON_FOUR = ["2x2", "two_meshes_beside_plain", "hsdp"]

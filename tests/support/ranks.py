@@ -14,6 +14,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from tests.support.versions import let_fsdp_run_on_cpu
+
 
 class _StartedRanks(LightningEnvironment):
     creates_processes_externally = True
@@ -49,6 +51,7 @@ def _serve(rank, size, port, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    let_fsdp_run_on_cpu()
     dist.init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(seconds=120))
     while True:
         folder, function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
