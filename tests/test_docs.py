@@ -55,7 +55,8 @@ assert not [thread for thread in threading.enumerate() if "gradkit" in thread.na
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_leaves_nothing_behind(path):
+def test_the_notebook_runs_and_leaves_nothing_behind(path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     notebook.cells.append(nbformat.v4.new_code_cell(LEFT_BEHIND))
