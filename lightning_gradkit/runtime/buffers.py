@@ -1,5 +1,7 @@
 """Undoing what a skipped batch did to a model's buffers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,8 @@ class BufferKeeper:
     def __init__(self, module: nn.Module) -> None:
         self._tables = [compat.buffer_table(submodule) for submodule in module.modules()]
         self._copies: dict[tuple[int, str], Tensor] = {}
+        # A lazy BatchNorm has no values to copy before its first batch, but it can start again.
+        self._lazy: list[Any] = [each for each in module.modules() if hasattr(each, "reset_running_stats")]
 
     def _live(self) -> dict[tuple[int, str], Tensor]:
         return {
@@ -39,6 +43,7 @@ class BufferKeeper:
         return [live[key] for key in keys], [self._copies[key] for key in keys]
 
     def save(self) -> None:
+        self._lazy = [module for module in self._lazy if _is_lazy(module)]
         live = self._live()
         buffers, copies = self._pairs(live)
         if len(buffers) < len(live):
@@ -53,3 +58,10 @@ class BufferKeeper:
         for buffer, copy in zip(*self._pairs(self._live()), strict=True):
             if is_writable(buffer):
                 buffer.copy_(buffer.where(buffer.isfinite(), copy) if only_nonfinite else copy)
+        for module in self._lazy:
+            if not _is_lazy(module) and not (only_nonfinite and all(b.isfinite().all() for b in module.buffers())):
+                module.reset_running_stats()
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.buffers(recurse=False)))

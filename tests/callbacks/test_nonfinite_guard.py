@@ -66,6 +66,15 @@ def test_zero_does_not_leave_buffers_poisoned():
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
 
 
+@pytest.mark.parametrize("policy", ["skip", "zero"])
+def test_a_bad_first_batch_does_not_poison_a_lazy_batch_norm(policy):
+    model, batches = Regression(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())), make_batches(2)
+    batches[0][0][0, 0] = math.nan
+    fit(model, batches, gk.NonFiniteGuard(policy))
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    assert model.net[1].num_batches_tracked == 1
+
+
 @pytest.mark.parametrize("locate", [False, True])
 def test_raise_stops_with_the_weights_and_buffers_intact_and_writes_the_last_row(locate):
     model, batches = Regression(with_batch_norm()), make_batches()
