@@ -64,5 +64,14 @@ def restore(saved: Any, live: Any = None) -> Any:
     return deepcopy(saved)
 
 
+def as_tensors(saved: Any) -> Any:
+    """A capture as plain host tensors, which it still shares."""
+    if isinstance(saved, dict):
+        return {key: as_tensors(value) for key, value in saved.items()}
+    if type(saved) in (list, tuple):
+        return type(saved)(map(as_tensors, saved))
+    return saved.values if isinstance(saved, _Saved) else saved
+
+
 def _alongside(items: Any, other: Any) -> Any:
     return other if type(other) is type(items) and len(other) == len(items) else [None] * len(items)

@@ -10,6 +10,7 @@ _LEVEL_SPAN = 25  # short, so that the level follows a falling loss
 _NOISE_SPAN = 128
 _NORM_RATIO = 5.0
 _LOSS_SHARE = 0.1
+_WARMUP_RATIO = 4.0
 
 
 class _Series:
@@ -88,6 +89,22 @@ class SpikeDetector:
         # A positive loss near zero varies by factors, not by amounts.
         by_factors = min(series.values) > 0 and loss > 0 and len(logs.offsets) >= len(series.offsets)
         return not by_factors or math.log(loss / slack) - logs.level > logs.log_margin(self.z_threshold, 1)
+
+    def dwarfs_warmup(self, loss: float | None) -> bool:
+        """Whether it is still warm-up, and this loss is out of all proportion to the earlier ones."""
+        values = self._series["loss"].values
+        if loss is None or "loss" in self._start or len(values) < 3:
+            return False
+        high = max(values)
+        return loss > high + _WARMUP_RATIO * max(abs(high), high - min(values), 1e-6)
+
+    def strict_loss_limit(self) -> float:
+        """A loss clearly above the recent ones, though perhaps no spike."""
+        series = self._series["loss"]
+        if len(series.values) < 3:
+            return math.inf
+        high = max(series.values)
+        return high + max(high - series.level, 0.02 * abs(series.level), 1e-6)
 
     def learn(self, norm: float, loss: float | None) -> None:
         self._recent.append((norm, loss, False))

@@ -64,8 +64,7 @@ class Guard(GradientCallback):
         if step.finite:
             self._in_a_row[index] = 0
             return False
-        guards = [member for member in self.shared.members if isinstance(member, Guard) and member.covers(index)]
-        if min(guards, key=lambda guard: guard.nonfinite_rank) is not self:
+        if min(self._guards(index), key=lambda guard: guard.nonfinite_rank) is not self:
             return False
         if step.is_scale_search:
             return True
@@ -88,13 +87,25 @@ class Guard(GradientCallback):
         self.flag(step, "nonfinite", message, error, parameters=names[:_PARAMETERS_RECORDED])
         return not zeroes
 
+    def _guards(self, index: int | None = None) -> list["Guard"]:
+        guards = [member for member in self.shared.members if isinstance(member, Guard)]
+        return [guard for guard in guards if index is None or guard.covers(index)]
+
+    def _evidence_for(self, step: GradientStep, kind: str) -> list[Evidence]:
+        """Only one guard reports a non-finite step, so it does what any of them was asked for."""
+        others = self._guards(step.optimizer_index) if kind == "nonfinite" else []
+        return [guard._evidence for guard in (self, *others)]
+
+    def rate_in_effect(self, step: GradientStep) -> float:
+        return step.learning_rate
+
     def describe(self, step: GradientStep) -> dict[str, Any]:
         """The details that every gradient incident has."""
         details: dict[str, Any] = {
             "optimizer": step.optimizer_index,
             "loss": step.loss,
             "norm": step.total_norm().item(),
-            "lr": step.learning_rate,
+            "lr": min(guard.rate_in_effect(step) for guard in self._guards(step.optimizer_index)),
         }
         norms, usual = step.before.per_tensor[2.0], self.shared.tallies[step.optimizer_index].usual()
         if usual is None or usual.shape != norms.shape:
@@ -111,8 +122,12 @@ class Guard(GradientCallback):
         self, step: GradientStep, kind: str, message: str, stop: type[Exception] | None = None, **details: Any
     ) -> None:
         """Report this step, and then raise ``stop`` if given. All ranks must call it together."""
-        self._flagged.append((step, kind, message, self.describe(step) | details, stop))
-        if not self._evidence.locate:  # a replay has to wait until the batch is over
+        details = self.describe(step) | details
+        if kind in ("spike", "rollback") and step.finite and details["layers"]:
+            grown = ", ".join(f"{name} ({ratio:.3g}x)" for name, ratio in details["layers"].items())
+            message += f" The gradients grew most in {grown}."
+        self._flagged.append((step, kind, message, details, stop))
+        if self._locator(step, kind) is None:  # a replay has to wait until the batch is over
             step.error = self._deliver(step.trainer) or step.error
 
     def on_train_batch_start(
@@ -123,8 +138,9 @@ class Guard(GradientCallback):
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.shared.end_batch()
-        if error := self._deliver(trainer):
-            raise error
+        for guard in self._guards():  # before any of them forgets the batch or rolls back
+            if error := guard._deliver(trainer):
+                raise error
         if self.shared.steps:
             self._evidence.forget()
 
@@ -133,20 +149,24 @@ class Guard(GradientCallback):
         self._evidence.forget()
         self._evidence.saved = 0
 
+    def _locator(self, step: GradientStep, kind: str) -> Evidence | None:
+        return next((each for each in self._evidence_for(step, kind) if each.locate and kind == "nonfinite"), None)
+
     def _deliver(self, trainer: pl.Trainer) -> Exception | None:
         while self._flagged:
             step, kind, message, details, stop = self._flagged.pop(0)
             source = None
-            if self._evidence.locate and not step.finite:
+            if (locator := self._locator(step, kind)) is not None:
                 with self.shared.paused():
-                    source = self._evidence.replay(trainer)
+                    source = locator.replay(trainer)
             rank = 0
             if has_ranks(trainer):
                 rank, details["loss"], source = _rank_at_fault(step, source)
             if source is not None:
                 details["module"], where = source
                 message += f" {where}"
-            if (path := self._evidence.save(trainer, rank)) is not None:
+            keeper = next((each for each in self._evidence_for(step, kind) if each.saves), self._evidence)
+            if (path := keeper.save(trainer, rank)) is not None:
                 details["batch_path"] = path
                 message += f" The batch is saved in {path}."
             self.report(trainer, kind, message, rank=rank, **details)

@@ -1,6 +1,7 @@
 """A lowered learning rate that recovers, and that no scheduler ever sees."""
 
 from collections import deque
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -8,24 +9,29 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-_JUMP = 3.0  # a rate this far above any that has worked is the likely cause
+from ...core.devices import read_scalars
+
+_JUMP = 3.0  # a rate this far above every earlier one, at a stroke, is the likely cause of what follows
+_DOUBTED_STEPS = 50
 _RATES_KEPT = 21
 
 
 class Brake:
     """Lowers one optimizer's rates for the length of each ``step``.
 
-    From a share of the rate that worked last, it rises geometrically to the scheduled rate. While that is far
-    above every rate that has worked, it stops at the highest of those.
+    From a share of the rate that worked last, it rises geometrically to the scheduled rate. If that had jumped
+    far above the rate that the optimizer was built with, it stops at the one that worked until the jump is over.
     """
 
     def __init__(self, recovery_steps: int) -> None:
         self.recovery_steps = recovery_steps
-        self._rates: deque[list[Any]] = deque(maxlen=_RATES_KEPT)  # of healthy steps, by group
-        self._recent: list[float] = []
-        self._proven: list[float] = []
+        self._rates: deque[list[float]] = deque(maxlen=_RATES_KEPT)  # by group, without those in doubt
+        self._highest: list[float] = []
+        self._worked: list[float] = []
         self._share: float | None = None  # None when the brake is off
         self.progress = 0
+        self.doubt = 0  # the healthy steps that a jump has yet to survive
+        self.holds = False
         self._hooks: list[RemovableHandle] = []
         self._lowered: list[tuple[dict[str, Any], Any]] = []
 
@@ -36,43 +42,60 @@ class Brake:
     def scheduled(self, group: dict[str, Any]) -> Any:
         return next((rate for lowered, rate in self._lowered if lowered is group), group.get("lr") or 0.0)
 
-    def _ceiling(self, place: int, rate: float) -> float:
-        proven = self._proven[place] if place < len(self._proven) else 0.0
-        return proven if 0 < _JUMP * proven < rate else rate
+    def _schedule(self, optimizer: Optimizer) -> list[float]:
+        return read_scalars([self.scheduled(group) for group in optimizer.param_groups])
 
-    def _rate(self, place: int, scheduled: float) -> float:
-        assert self._share is not None
-        top = self._ceiling(place, scheduled)
-        recent = self._recent[place] if place < len(self._recent) else 0.0
-        bottom = self._share * min(top, recent or top)
+    def _is_excessive(self, optimizer: Optimizer, place: int, rate: float) -> bool:
+        """A warm-up may jump too, but not past the rate that the user chose."""
+        group = optimizer.param_groups[place]
+        chosen = group.get("max_lr") or group.get("initial_lr") or optimizer.defaults.get("lr") or 0.0
+        chosen = 0.0 if chosen is group.get("lr") and isinstance(chosen, Tensor) else float(chosen)  # moved in place
+        return place < len(self._highest) and rate > _JUMP * max(chosen, self._highest[place])
+
+    def rates(self, optimizer: Optimizer) -> list[float]:
+        """Those in effect, by group."""
+        rates = self._schedule(optimizer)
+        if self._share is None:
+            return rates
         recovered = min(1.0, self.progress / self.recovery_steps)
-        return float(bottom ** (1 - recovered) * top**recovered)
+        for place, rate in enumerate(rates):
+            worked = min(rate, self._worked[place] or rate) if place < len(self._worked) else rate
+            top = worked if self.holds and self._is_excessive(optimizer, place, rate) else rate
+            rates[place] = (self._share * worked) ** (1 - recovered) * top**recovered
+        return rates
 
     def scale(self, optimizer: Optimizer) -> float:
         """The rate in effect over the scheduled rate, for the group that is lowered most."""
-        rates = [float(self.scheduled(group)) for group in optimizer.param_groups] if self.is_on else []
-        return min((self._rate(place, rate) / rate for place, rate in enumerate(rates) if rate), default=1.0)
+        pairs = zip(self.rates(optimizer), self._schedule(optimizer), strict=True) if self.is_on else ()
+        return min((rate / scheduled for rate, scheduled in pairs if scheduled), default=1.0)
 
-    def note_healthy(self, optimizer: Optimizer) -> None:
-        rates = [self.scheduled(group) for group in optimizer.param_groups]
-        if self.is_on:
-            rates = [self._ceiling(place, float(rate)) for place, rate in enumerate(rates)]
-            self.progress += 1
-        self._rates.append([rate.clone() if isinstance(rate, Tensor) else rate for rate in rates])
-
-    def review(self) -> None:
-        """Count the recent rates as having worked. The median leaves out the first steps of a fault."""
-        if self._rates:
-            groups = range(len(self._rates[-1]))
-            self._recent = [median(float(row[i]) for row in self._rates if i < len(row)) for i in groups]
-            self._proven = [max(rate, *self._proven[i : i + 1], 0.0) for i, rate in enumerate(self._recent)]
+    def note_step(self, optimizer: Optimizer, healthy: bool) -> bool:
+        """Return whether the rate has just jumped."""
+        rates = self._schedule(optimizer)
+        self.holds = self.holds and any(self._is_excessive(optimizer, *each) for each in enumerate(rates))
+        if self.holds:
+            return False
+        if self.doubt:
+            self.doubt -= healthy
+            if self.doubt:
+                return False
+        elif len(self._rates) > 2 and any(0 < _JUMP * a < b for a, b in zip(self._highest, rates, strict=False)):
+            self.doubt = _DOUBTED_STEPS
+            return True
+        self._rates.append(rates)
+        self._highest = [max([rate, *self._highest[place : place + 1]]) for place, rate in enumerate(rates)]
+        return False
 
     def apply(self, share: float) -> None:
-        self.review()
+        groups = range(len(self._highest))
+        self._worked = [median(row[place] for row in self._rates if place < len(row)) for place in groups]
         self._share, self.progress = share, 0
+        self.holds, self.doubt = self.holds or bool(self.doubt), 0
 
-    def lift_if_recovered(self, optimizer: Optimizer) -> bool:
-        if not self.is_on or self.progress < self.recovery_steps or self.scale(optimizer) < 1:
+    def advance(self) -> bool:
+        """Count a healthy step that is over, and return whether that has lifted the brake."""
+        self.progress += self.is_on
+        if not self.is_on or self.progress < self.recovery_steps or self.holds:
             return False
         self._share = None
         self.detach()
@@ -80,33 +103,51 @@ class Brake:
 
     def attach(self, optimizer: Optimizer) -> None:
         if self.is_on and not self._hooks:
-            self._hooks = [optimizer.register_step_pre_hook(self._lower), optimizer.register_step_post_hook(self._undo)]
+            self._hooks = [optimizer.register_step_pre_hook(self._enter), optimizer.register_step_post_hook(self._undo)]
 
     def detach(self) -> None:
         self._undo()
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _lower(self, optimizer: Optimizer, *_: Any) -> None:
+    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lower the rates after the closure, which runs hooks in which users read and set them."""
+
+        def then_lower(closure: Callable[[], Any]) -> Callable[[], Any]:
+            def run() -> Any:
+                self._undo()
+                loss = closure()
+                self._lower(optimizer)
+                return loss
+
+            return run
+
+        self._lower(optimizer)  # an optimizer may read its rates before it calls the closure, or have none
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": then_lower(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], then_lower(args[1]), *args[2:]), kwargs
+        return None
+
+    def _lower(self, optimizer: Optimizer) -> None:
         self._undo()  # a subclass's step may call its parent's
-        for place, group in enumerate(optimizer.param_groups):
+        for group, lowered in zip(optimizer.param_groups, self.rates(optimizer), strict=True):
             if rate := group.get("lr"):
                 self._lowered.append((group, rate.clone() if isinstance(rate, Tensor) else rate))
-                _set_rate(group, self._rate(place, float(rate)))
+                _set_rate(group, lowered)
 
     def _undo(self, *_: Any) -> None:
         while self._lowered:
             _set_rate(*self._lowered.pop())
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [[float(rate) for rate in row] for row in self._rates]
-        learnt = {"rates": rates, "recent": list(self._recent), "proven": list(self._proven)}
-        return {**learnt, "share": self._share, "progress": self.progress}
+        learnt = {"rates": list(self._rates), "highest": self._highest, "worked": self._worked}
+        return {**learnt, "share": self._share, "progress": self.progress, "doubt": self.doubt, "holds": self.holds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rates = deque(state["rates"], _RATES_KEPT)
-        self._recent, self._proven = list(state["recent"]), list(state["proven"])
+        self._rates, self._highest, self._worked = deque(state["rates"], _RATES_KEPT), state["highest"], state["worked"]
         self._share, self.progress = state["share"], state["progress"]
+        self.doubt, self.holds = state["doubt"], state["holds"]
 
 
 def _set_rate(group: dict[str, Any], rate: Any) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ...core.host_copy import as_tensors, capture
 from .. import compat
 from ..framework import pl
 from ..layouts import has_ranks
@@ -62,6 +64,29 @@ class Snapshots:
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return shared.item()
 
+    def start(self, step: int, saved: dict[str, Any]) -> None:
+        """Begin with the snapshot that ``state_dict`` gave, or with the present state."""
+        if "snapshot" in saved and self.state.is_whole:
+            self.kept, self._taken_at = [Snapshot(**capture(saved["snapshot"]))], time.perf_counter()
+        else:
+            if saved.get("in_doubt"):
+                warnings.warn(
+                    "This checkpoint was written while Rollback doubted the weights, and it cannot hold a sharded "
+                    "snapshot. If the loss stays high, resume from an earlier checkpoint.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            self.take(step)
+        if not self._timed:  # later snapshots fall on the same steps as without the stop
+            self._steps = saved.get("steps", 0)
+
+    def state_dict(self, snapshot: Snapshot | None) -> dict[str, Any]:
+        """A checkpoint has rank 0's callback state only, so a shard would be of no use in it."""
+        state: dict[str, Any] = {"steps": self._steps, "in_doubt": snapshot is not None}
+        if snapshot is not None and self.state.is_whole:
+            state["snapshot"] = as_tensors(vars(snapshot))
+        return state
+
     def take(self, step: int) -> None:
         started = time.perf_counter()
         spare = self.kept.pop(0) if len(self.kept) == 2 else Snapshot(0, None, None)
@@ -69,21 +94,23 @@ class Snapshots:
         self._steps, self._taken_at = 0, time.perf_counter()
         self._cost = self._taken_at - started
 
-    def note_healthy(self, losses: dict[int, float]) -> bool:
-        """Count a batch that ended in healthy steps, and return whether a snapshot was taken after it."""
+    def note_healthy(self, losses: dict[int, float], may_take: bool) -> None:
+        """Count a batch that ended in healthy steps, and take a snapshot after it if one is due."""
         for snapshot in self.kept:
             snapshot.healthy_steps += 1
             snapshot.losses = losses | snapshot.losses
         self._steps += 1
-        if self._steps < self._interval:
-            return False
+        if self._steps < self._interval or not may_take:
+            return
         if self._timed:
             seconds_a_step = (time.perf_counter() - self._taken_at) / self._steps
             needed = self._largest(self._cost / (_TIME_SHARE * seconds_a_step))
             self._interval = max(1, math.ceil(needed / _INTERVAL)) * _INTERVAL
         if self._steps >= self._interval:
             self.take(compat.logger_step(self.trainer) + 1)
-        return self._steps == 0
+
+    def at(self, step: int) -> Snapshot:
+        return next((snapshot for snapshot in self.kept if snapshot.step == step), self.kept[0])
 
     def trusted(self, oldest: bool) -> Snapshot:
         return self.kept[0 if oldest or self.kept[-1].healthy_steps < _VOUCHING_STEPS else -1]
@@ -96,4 +123,5 @@ class Snapshots:
 
 
 def _size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    unit, name = (2**30, "GiB") if count >= 2**30 else (2**20, "MiB") if count >= 2**20 else (2**10, "KiB")
+    return f"{count / unit:.1f} {name}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from ...core.compat import local_shard, reshard
 from ...core.host_copy import capture, restore
@@ -12,24 +13,36 @@ from ...core.names import check_patterns, matches, without_wrappers
 from ..callback import KitCallback, callbacks_of
 from ..framework import pl
 from ..layouts import parameters_of
+from ..pipeline import GradientCallback
 
 # Schedulers own these, and go on counting. The other entries of a group may be an optimizer's running state.
 _SCHEDULED = ("params", "lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay")
 
 
 class TrainingState:
-    """Weights, buffers, masters, optimizer state, loss scale and the kit's statistics."""
+    """Weights, their averages, buffers, masters, optimizer state, loss scale and the kit's statistics."""
 
     def __init__(self, trainer: pl.Trainer, optimizers: Sequence[Optimizer], exclude: Sequence[str]) -> None:
         self.trainer, self.optimizers, self.exclude = trainer, optimizers, exclude
         assert trainer.strategy.model is not None
         self._wrapped: nn.Module = trainer.strategy.model
         check_patterns("exclude", exclude, [without_wrappers(name) for name in self._named_tensors()])
+        shared = callbacks_of(trainer, GradientCallback)[0].shared
+        spread = any(shared.layout(trainer, index).spread for index in range(len(trainer.optimizers)))
+        self.is_whole = not spread and self._stepping() == list(optimizers)  # on every rank, as under plain DDP
 
     def _named_tensors(self) -> dict[str, Tensor]:
         reshard(self._wrapped)
         module = self.trainer.lightning_module
-        return dict(module.named_parameters()) | dict(module.named_buffers())
+        modules: dict[str, nn.Module] = {"": module}
+        for callback in callbacks_of(self.trainer, pl.Callback):  # WeightAveraging, for one
+            averages = {name: each for name, each in vars(callback).items() if isinstance(each, AveragedModel)}
+            modules |= {f"{callback.state_key}.{name}": average for name, average in averages.items()}
+        return {
+            name: tensor
+            for prefix, each in modules.items()
+            for name, tensor in (*each.named_parameters(prefix), *each.named_buffers(prefix))
+        }
 
     @property
     def is_lazy(self) -> bool:
@@ -51,8 +64,7 @@ class TrainingState:
         listed = set(map(id, named.values()))
         for index, optimizer in enumerate(self.optimizers):
             unlisted = [p for p in parameters_of(optimizer) if id(p) not in listed]
-            own_masters = [p for group in getattr(optimizer, "param_groups_master", ()) for p in group["params"]]
-            weights |= {(index, place): p for place, p in enumerate(unlisted + own_masters) if p is not None}
+            weights |= {(index, place): p for place, p in enumerate(unlisted + _own_masters(optimizer))}
         return weights
 
     def capture_weights(self, spare: Any = None) -> Any:
@@ -72,14 +84,14 @@ class TrainingState:
         plugin = self.trainer.precision_plugin.state_dict()
         live = {
             "scale": {key: plugin[key] for key in ("scale", "_growth_tracker") if key in plugin},
-            "state": [optimizer.state for optimizer in self._stepping()],
+            "state": [_by_place(optimizer) for optimizer in self._stepping()],
             "groups": [
                 [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in each.param_groups]
                 for each in self._stepping()
             ],
         }
-        statistics = [(each, each.save_statistics()) for each in callbacks_of(self.trainer, KitCallback)]
-        return capture(live, spare and spare[0]), [(each, capture(own)) for each, own in statistics if own is not None]
+        statistics = {each.state_key: each.save_statistics() for each in callbacks_of(self.trainer, KitCallback)}
+        return capture(live, spare and spare[0]), capture(statistics)
 
     def restore_rest(self, saved: Any) -> None:
         training, statistics = saved
@@ -87,13 +99,15 @@ class TrainingState:
         if training["scale"]:
             plugin.load_state_dict(plugin.state_dict() | training["scale"])
         for optimizer, state, groups in zip(self._stepping(), training["state"], training["groups"], strict=True):
-            restore(state, optimizer.state)
+            keys = _keys(optimizer)
+            restore({keys.get(key, key): value for key, value in state.items()}, optimizer.state)
             for group, entries in zip(optimizer.param_groups, groups, strict=False):  # one may have been added
                 group.update({key: restore(value, group.get(key)) for key, value in entries.items()})
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        for callback, own in statistics:
-            callback.load_statistics(restore(own))
+        for callback in callbacks_of(self.trainer, KitCallback):
+            if (own := statistics.get(callback.state_key)) is not None:
+                callback.load_statistics(restore(own))
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the weights, and those that the optimizers' state has or will probably have."""
@@ -106,6 +120,21 @@ class TrainingState:
                 known = [value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor)]
                 state += sum(map(_bytes, known)) or moments * widening * _bytes(parameter)
         return sum(map(_bytes, self._weights(plugin_state).values())), state
+
+
+def _own_masters(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in getattr(optimizer, "param_groups_master", ()) for p in group["params"] if p is not None]
+
+
+def _keys(optimizer: Optimizer) -> dict[Any, Tensor]:
+    """Names for the tensors by which an optimizer keys its state, that hold in another process too."""
+    kinds = {"parameter": parameters_of(optimizer), "master": _own_masters(optimizer)}
+    return {(kind, place): tensor for kind, tensors in kinds.items() for place, tensor in enumerate(tensors)}
+
+
+def _by_place(optimizer: Optimizer) -> dict[Any, Any]:
+    names = {id(tensor): name for name, tensor in _keys(optimizer).items()}
+    return {names.get(id(key), key): value for key, value in optimizer.state.items()}
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -1,8 +1,6 @@
-"""Finding out whether the weights or the data have gone bad."""
+"""The record of a comparison between a snapshot and the current weights."""
 
 from dataclasses import dataclass
-
-from .snapshots import Snapshot
 
 
 @dataclass
@@ -14,12 +12,13 @@ class Trial:
     """
 
     optimizer_index: int
-    snapshot: Snapshot
+    snapshot_step: int
     rounds: int
-    bad_loss: float  # the lowest that the current weights have given
+    bad_loss: float  # the lowest that the current weights have given, inf for non-finite gradients
+    by_norm: bool  # whether only the norm told, on some batch
     snapshots_turn: bool = True
 
-    def note_current(self, loss: float) -> None:
-        self.bad_loss = min(self.bad_loss, loss)
+    def note_current(self, loss: float, by_norm: bool) -> None:
+        self.bad_loss, self.by_norm = min(self.bad_loss, loss), self.by_norm or by_norm
         self.rounds -= 1
         self.snapshots_turn = self.rounds > 0
