@@ -12,8 +12,8 @@ from torch import nn
 from ..core import arguments
 from ..runtime import compat
 from ..runtime.callback import KitCallback
-from ..runtime.compat_health import shadow
 from ..runtime.framework import pl
+from ..runtime.patches import shadow
 from ..runtime.step_clock import restart_warmup
 
 _SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
@@ -95,7 +95,7 @@ class DelayedCompile(KitCallback):
         options = {name: getattr(self, name) for name in ("dynamic", "backend", "mode", "fullgraph")}
         for owner, name in self._waiting:
             self._compiled.append(_Compiled(getattr(owner, name), options))
-            shadow(owner, name, self._compiled[-1], self._undo)
+            shadow(self._undo, owner, name, self._compiled[-1])
         self._waiting = []
         restart_warmup(trainer)
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ..core import arguments, devices
 from ..core.batch_size import function_of_batch, sample_count
 from ..runtime import compat
-from ..runtime.callback import KitCallback, Metrics, callbacks_of, publish
+from ..runtime.callback import KitCallback, Metrics, callbacks_of, publish, states_under_other_keys
 from ..runtime.compat_health import checkpoint_is_due
 from ..runtime.framework import pl
 from ..runtime.kinds import Kinds, ask_for_norms
@@ -158,8 +158,12 @@ class LossMonitor(KitCallback):
             self._pool(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
         if trainer.world_size > 1:
             self._pool(trainer)
+
+    def logs(self, key: str) -> bool:
+        return key.startswith(f"{self._lead}loss/") and not key.startswith(f"{self._lead}loss/validation")
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         self._pool(trainer, across_ranks)
@@ -238,11 +242,9 @@ class LossMonitor(KitCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # The window is part of the state's key, and the counts must survive a resume with another one.
-        states = checkpoint.get("callbacks", {})
-        if self._main and self.state_key not in states:
-            for key, state in states.items():
-                if str(key).partition("{")[0] == type(self).__qualname__ and state.get("main"):
-                    self.load_state_dict(state)
+        for state in states_under_other_keys(self, checkpoint):
+            if self._main and state.get("main"):
+                self.load_state_dict(state)
 
     def _pool(self, trainer: pl.Trainer, across_ranks: bool = True) -> None:
         """Share this rank's part of the window.

@@ -9,14 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import arguments
+from ..core.compat import has_step_hooks
+from ..core.optimizers import set_rate
 from ..core.schedules import NAMES, Schedule
 from ..runtime import compat_stepping
 from ..runtime.callback import callbacks_of
 from ..runtime.framework import pl
+from ..runtime.patches import wrap
 from ..runtime.pipeline import GradientCallback
 from ..runtime.step import GradientStep
 from ..runtime.updates import is_update
@@ -134,13 +136,13 @@ class LRSchedule(GradientCallback):
         self._size(trainer)
         self.release(trainer, None)
         self._undo = ExitStack()
-        compat_stepping.wrap(self._undo, trainer.strategy, "optimizer_step", partial(self._step, trainer))
+        wrap(self._undo, trainer.strategy, "optimizer_step", partial(self._step, trainer))
         for index, optimizer in self._covered(trainer):
             if not self._counted:  # a checkpoint without our state: every step so far is taken as real
                 self._updates[index] = trainer.global_step // len(trainer.optimizers)
             for group, peak in zip(optimizer.param_groups, self._peaks.get(index, ()), strict=False):
                 group.setdefault("initial_lr", peak)
-            if not pl_module.automatic_optimization and compat_stepping.has_step_hooks(optimizer):
+            if not pl_module.automatic_optimization and has_step_hooks(optimizer):
                 self._undo.enter_context(optimizer.register_step_post_hook(partial(self._bare_step, index)))
             self._apply(index, optimizer)
         self._counted = True
@@ -187,10 +189,7 @@ class LRSchedule(GradientCallback):
         for group in optimizer.param_groups:
             if "initial_lr" not in group:
                 group["initial_lr"] = float(group["lr"])
-            if isinstance(group["lr"], Tensor):  # captured graphs and compiled steps hold on to the tensor
-                group["lr"].fill_(group["initial_lr"] * factor)
-            else:
-                group["lr"] = group["initial_lr"] * factor
+            set_rate(group, group["initial_lr"] * factor)
         self._peaks[index] = [group["initial_lr"] for group in optimizer.param_groups]
 
     def _size(self, trainer: pl.Trainer) -> None:

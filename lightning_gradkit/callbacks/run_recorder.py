@@ -12,7 +12,7 @@ from typing import Any
 
 from ..core import arguments
 from ..runtime import compat, record
-from ..runtime.callback import KitCallback, callbacks_of
+from ..runtime.callback import KitCallback, callbacks_of, states_under_other_keys
 from ..runtime.framework import pl
 from ..runtime.incidents import Incident
 from ..runtime.job import describe_job, is_interruption, rank_table
@@ -77,10 +77,8 @@ class RunRecorder(KitCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # A changed dirpath changes the state key, but it is still the same run.
-        states = checkpoint.get("callbacks", {})
-        if self.state_key not in states:
-            name = type(self).__qualname__
-            self.load_state_dict(next((s for k, s in states.items() if str(k).split("{")[0] == name), {}))
+        for state in states_under_other_keys(self, checkpoint)[:1]:
+            self.load_state_dict(state)
 
     def on_sanity_check_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._open(trainer)

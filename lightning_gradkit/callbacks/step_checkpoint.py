@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import arguments
 from ..runtime import checkpoint_files, compat_stepping
-from ..runtime.callback import callbacks_of, check_state_version
+from ..runtime.callback import callbacks_of, check_state_version, states_under_other_keys
 from ..runtime.framework import check_import_name, pl
 from ..runtime.loss_history import LossHistory, batch_loss
 from ..runtime.outages import tolerate_outage
@@ -81,10 +81,8 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        states, prefix = checkpoint["callbacks"], f"{type(self).__qualname__}{{"
-        earlier = [state for key, state in states.items() if str(key).startswith(prefix)]
-        if earlier and self.state_key not in states:  # every_n_steps was changed
-            self.load_state_dict({**earlier[0], "files": []})
+        for state in states_under_other_keys(self, checkpoint)[:1]:  # every_n_steps was changed
+            self.load_state_dict({**state, "files": []})
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]

@@ -74,3 +74,8 @@ def reshard(root: nn.Module) -> None:
     for module in root.modules():
         if hasattr(type(module), "_get_fsdp_state"):  # FSDP2's class has moved between releases
             module.reshard()  # type: ignore[operator]
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Wrappers that skip ``Optimizer.__init__`` inherit ``register_step_pre_hook``, and it raises on them."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")

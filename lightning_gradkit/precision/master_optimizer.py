@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Adagrad, Optimizer
 
+from ..core.compat import has_step_hooks
+from ..core.optimizers import parameters_of
 from ..runtime import compat_precision as compat
 from .master_store import HALF, MasterStore
 from .masters import STORE_ATTRIBUTE, own_masters
-from .scaler import parameters_of
 
 
 class MasterOptimizer:
@@ -32,7 +33,7 @@ class MasterOptimizer:
         self._had_own_load = "load_state_dict" in vars(optimizer)
         optimizer.load_state_dict = self._load_in_fp32  # type: ignore[method-assign]
         self._hooks = []
-        if compat.has_step_hooks(optimizer):
+        if has_step_hooks(optimizer):
             self._hooks.append(optimizer.register_step_pre_hook(self._before_direct_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_direct_step))
 

@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 
 from ..core import arguments
 from ..core.compat import is_dtensor, local_shard
+from ..core.names import without_wrappers
+from ..core.optimizers import parameters_of
 from ..runtime import compat, compat_precision
 from ..runtime.framework import pl
 from .accumulation import Accumulator
 from .master_optimizer import MasterOptimizer
 from .master_store import HALF, MasterStore, merge_
-from .masters import MASTERS_VERSION, find_masters, masters_by_name, plain_name
-from .scaler import parameters_of
+from .masters import MASTERS_VERSION, find_masters, masters_by_name
 from .scaling import ScaledPrecision, choose_scaler
 
 
@@ -183,14 +184,14 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
             self._load_masters(masters_by_name(state), local_shards=False)
         else:  # the model may have been in half precision already when these weights were loaded into it
             weights = checkpoint.get("state_dict", {})
-            self._load_masters({plain_name(key): value for key, value in weights.items()}, local_shards=False)
+            self._load_masters({without_wrappers(key): value for key, value in weights.items()}, local_shards=False)
 
     @torch.no_grad()
     def _load_masters(self, masters: dict[str, Tensor], local_shards: bool) -> None:
         self._accumulator.clear()
         done = set()
         for name, parameter in self._module.named_parameters(remove_duplicate=False):
-            values = masters.get(plain_name(name))
+            values = masters.get(without_wrappers(name))
             if values is None or parameter in done or is_lazy(parameter):
                 continue
             if parameter not in self._store:
@@ -211,7 +212,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
     def _named_masters(self) -> dict[str, Tensor]:
         """The parameters that have a master, tied ones under each of their names."""
         named = self._module.named_parameters(remove_duplicate=False)
-        return {plain_name(name): p for name, p in named if p in self._store and self._store.is_current(p)}
+        return {without_wrappers(name): p for name, p in named if p in self._store and self._store.is_current(p)}
 
     def _tie(self, optimizer: Optimizer) -> MasterOptimizer:
         if optimizer not in self._optimizers:

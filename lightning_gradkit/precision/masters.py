@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.compat import local_shard
+from ..core.names import without_wrappers
+from ..core.optimizers import parameters_of
 from ..runtime import compat_precision as compat
 from .master_store import HALF, merge_
-from .scaler import parameters_of
 
 STORE_ATTRIBUTE = "_gradkit_masters"  # on each optimizer that MasterWeightsPrecision has served
 MASTERS_VERSION = 1
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def update_master_weights(optimizer: Optimizer) -> None:
@@ -86,7 +86,7 @@ def fp32_state_dict(checkpoint: Mapping[str, Any] | str | os.PathLike[str]) -> d
     if hasattr(weights, "_metadata"):  # the modules' versions, which load_state_dict reads
         result._metadata = weights._metadata
     for key, value in halves.items():
-        master = masters.get(plain_name(key))
+        master = masters.get(without_wrappers(key))
         if master is None or master.shape != value.shape:
             result[key] = value.float()
         else:
@@ -109,11 +109,6 @@ def masters_by_name(state: Mapping[str, Any]) -> dict[str, Tensor]:
         )
     masters = state["masters"]
     return {**masters, **{alias: masters[name] for alias, name in state["aliases"].items()}}
-
-
-def plain_name(name: str) -> str:
-    """Without the parts that torch.compile and activation checkpointing insert."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _read(path: str) -> Mapping[str, Any]:

@@ -6,10 +6,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ..core.compat import is_dtensor
+from ..core.optimizers import parameters_of
 from ..runtime import compat_precision as compat
 from ..runtime.callback import KitCallback, callbacks_of
 from ..runtime.framework import pl
-from .scaler import parameters_of
 
 
 class Replicas:

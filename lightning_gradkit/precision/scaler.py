@@ -1,6 +1,6 @@
 """A GradScaler whose ranks skip the same steps and keep one scale."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,12 +12,8 @@ from torch.optim import SGD, Optimizer
 from ..core import arguments
 from ..core.devices import is_host
 from ..core.gradients import as_real, by_device_and_dtype, local_gradients
+from ..core.optimizers import parameters_of
 from ..runtime import compat_precision as compat
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
 
 
 def real_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -141,7 +137,7 @@ class SyncedGradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
     ) -> dict[torch.device, Tensor]:
-        batches = by_device_and_dtype(local_gradients(list(parameters_of(optimizer)))[1])
+        batches = by_device_and_dtype(local_gradients(parameters_of(optimizer))[1])
         if not allow_fp16 and any(batch[0].dtype is torch.float16 for batch in batches):
             raise ValueError(
                 "Attempting to unscale FP16 gradients, which would underflow. Keep the parameters in fp32, "

@@ -11,11 +11,12 @@ from torch.optim import LBFGS, Optimizer
 from ..core.compat import is_dtensor
 from ..core.functional import clip_grad_norm_
 from ..core.gradients import scale_
+from ..core.optimizers import parameters_of
 from ..runtime import compat, compat_precision
 from ..runtime.callback import KitCallback, Metrics, check_state_version
 from ..runtime.framework import check_import_name, pl
 from .replicas import Replicas
-from .scaler import SyncedGradScaler, as_synced, parameters_of, real_gradients
+from .scaler import SyncedGradScaler, as_synced, real_gradients
 
 STATE_VERSION = 1
 _SCALE_KEYS = (  # Lightning files a plugin's state under its class name
@@ -175,7 +176,7 @@ class ScaledPrecision(pl.plugins.Precision):
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """torch's function raises on mixed meshes and sparse gradients, and its norm overflows in fp16."""
-        parameters = list(parameters_of(optimizer))
+        parameters = parameters_of(optimizer)
         if any(is_dtensor(p) or (p.grad is not None and not _is_plain(p.grad)) for p in parameters):
             clip_grad_norm_(parameters, clip_val)
         else:

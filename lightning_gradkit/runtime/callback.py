@@ -32,6 +32,12 @@ def check_state_version(owner: str, state: Mapping[str, Any], known: int) -> Non
         )
 
 
+def states_under_other_keys(callback: pl.Callback, checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """If the checkpoint has no state for this callback, those of its class: a changed setting changes the key."""
+    states, name = checkpoint.get("callbacks", {}), type(callback).__qualname__
+    return [] if callback.state_key in states else [s for k, s in states.items() if str(k).partition("{")[0] == name]
+
+
 class KitCallback(pl.Callback):
     """Gives a callback versioned state, clean-up on every way out, and the shared metrics path.
 

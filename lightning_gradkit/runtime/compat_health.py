@@ -11,18 +11,9 @@ from typing import Any
 import torch
 
 from .framework import pl
+from .patches import shadow
 
 _Hook = Callable[[], None]
-
-
-def shadow(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
-    """Put ``value`` in front of an attribute of one object, until ``undo`` closes."""
-    own = vars(owner)
-    if name in own:
-        undo.callback(own.__setitem__, name, own[name])
-    else:
-        undo.callback(own.pop, name, None)
-    own[name] = value
 
 
 def _in_turn(first: _Hook, second: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +27,7 @@ def _in_turn(first: _Hook, second: Callable[..., Any]) -> Callable[..., Any]:
 def watch_checkpoints(trainer: pl.Trainer, begin: _Hook, undo: ExitStack) -> None:
     """Call ``begin`` before each checkpoint is put together. ``on_save_checkpoint`` misses those of weights only."""
     connector = trainer._checkpoint_connector
-    shadow(connector, "dump_checkpoint", _in_turn(begin, connector.dump_checkpoint), undo)
+    shadow(undo, connector, "dump_checkpoint", _in_turn(begin, connector.dump_checkpoint))
 
 
 def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opened: _Hook, undo: ExitStack) -> None:
@@ -59,9 +50,9 @@ def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opene
             leave()
         opened()
 
-    shadow(loop, "_on_before_fetch", _in_turn(loop._on_before_fetch, enter), undo)
-    shadow(loop, "_on_after_fetch", _in_turn(leave, loop._on_after_fetch), undo)
-    shadow(loop, "on_run_start", timed_start, undo)
+    shadow(undo, loop, "_on_before_fetch", _in_turn(loop._on_before_fetch, enter))
+    shadow(undo, loop, "_on_after_fetch", _in_turn(leave, loop._on_after_fetch))
+    shadow(undo, loop, "on_run_start", timed_start)
 
 
 def checkpoint_is_due(trainer: pl.Trainer) -> bool:

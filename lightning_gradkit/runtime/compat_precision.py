@@ -74,8 +74,3 @@ def runs_local_sgd(strategy: Any) -> bool:
 def run_step_hooks(plugin: Any, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """``on_before_optimizer_step``, then the Trainer's clipping, as all of Lightning's plugins run them."""
     plugin._after_closure(module, optimizer)
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    """Wrappers that skip ``Optimizer.__init__`` inherit ``register_step_pre_hook``, and it raises on them."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")

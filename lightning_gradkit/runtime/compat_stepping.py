@@ -2,19 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from .framework import pl
-
-
-def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable) -> None:
-    """Until ``undo`` closes, ``owner.name(...)`` calls ``wrapper(original, ...)``."""
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(vars(owner).pop, name, None)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+from .patches import wrap
 
 
 def checkpoint_directory(callback: Any, trainer: pl.Trainer) -> str:
@@ -33,11 +24,6 @@ def announce_checkpoint(callback: Any, trainer: pl.Trainer, path: str) -> None:
 def has_scheduler(optimizer: Any) -> bool:
     """torch's schedulers leave this mark, also those that ``configure_optimizers`` does not return."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
-
-
-def has_step_hooks(optimizer: Any) -> bool:
-    """Wrappers such as Lookahead never call ``Optimizer.__init__``."""
-    return hasattr(optimizer, "_optimizer_step_post_hooks")
 
 
 def hold_step_schedulers(undo: ExitStack, trainer: pl.Trainer, is_held: Callable[[], bool]) -> None:

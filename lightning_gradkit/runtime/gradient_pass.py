@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..core import devices
+from ..core.compat import has_step_hooks
 from ..core.gradients import scale_
 from ..core.names import check_patterns
 from ..core.sharding import Layout
@@ -59,7 +60,7 @@ class GradientPass:
         check_patterns("rank_local", self._rank_local(), [name for layout in layouts for name in layout.names])
         if not trainer.lightning_module.automatic_optimization:
             for index, optimizer in enumerate(trainer.optimizers):
-                if any(member.covers(index) for member in members):
+                if has_step_hooks(optimizer) and any(member.covers(index) for member in members):
                     self._hooks.append(optimizer.register_step_pre_hook(self._warn_if_bypassed))
 
     def layout(self, trainer: pl.Trainer, index: int) -> Layout:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ..core.compat import fsdp1_hides_parameters, fsdp1_shard_counts, is_dtensor
 from ..core.names import matches, without_wrappers
+from ..core.optimizers import parameters_of
 from ..core.sharding import Layout
 from .framework import pl
 
@@ -23,10 +24,6 @@ def _is_ddp(trainer: pl.Trainer) -> bool:
 def frozen_under_ddp(trainer: pl.Trainer) -> list[Tensor]:
     """At the start of a fit: the parameters whose gradients DDP will never average."""
     return [p for p in trainer.lightning_module.parameters() if not p.requires_grad] if _is_ddp(trainer) else []
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return list({id(p): p for group in optimizer.param_groups for p in group["params"]}.values())
 
 
 def build_layout(trainer: pl.Trainer, optimizer: Optimizer, rank_local: Sequence[str], thawed: bool) -> Layout:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.devices import wide_dtype
 from . import compat
 from .framework import pl
+from .layouts import has_ranks
 
 _MAX_PENDING = 256
 
@@ -48,7 +49,7 @@ class LossHistory:
         losses = torch.stack([missing if loss is None else loss.to(missing) for _, loss in pending])
         finite = losses.isfinite()
         table = torch.stack([losses.where(finite, 0), finite.to(losses)], dim=1)
-        if trainer.world_size > 1 and torch.distributed.is_initialized():
+        if has_ranks(trainer):
             torch.distributed.all_reduce(table)
         for (update, _), (total, count) in zip(pending, table.tolist(), strict=True):
             self._merge(update, total, count)

@@ -19,7 +19,8 @@ class tolerate_outage:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> bool:
-        if kind is None or not issubclass(kind, Exception):
+        # torch wraps the failures of a sharded checkpoint in a class that is no Exception.
+        if kind is None or not (issubclass(kind, Exception) or kind.__name__ == "CheckpointException"):
             return False
         self.failed = issubclass(kind, (OSError, RuntimeError)) or kind.__module__ != "builtins"
         if self.failed:

@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .framework import pl
+from .layouts import has_ranks
 
 _Report = TypeVar("_Report")
 
 
 def gather_reports(trainer: pl.Trainer, report: _Report, across_ranks: bool = True) -> list[_Report]:
     """Every rank's report, on every rank. They may differ in keys and size. Else this rank's alone."""
-    if not (across_ranks and trainer.world_size > 1 and dist.is_initialized()):
+    if not (across_ranks and has_ranks(trainer)):
         return [report]
     reports: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(reports, report)

@@ -13,6 +13,7 @@ import lightning_gradkit as gk
 from lightning_gradkit.core.batch_size import sample_count
 from lightning_gradkit.runtime.named_means import NamedMeans
 from tests.support.health import Scripted, batch, kind_of, loader, losses
+from tests.support.models import Regression, as_loader, make_batches
 from tests.support.trainers import fp16_plugin, make_trainer
 
 NAN, INF = math.nan, math.inf
@@ -243,3 +244,12 @@ class Sample:
 )
 def test_sample_count(data, size):
     assert sample_count(data) == size
+
+
+def test_early_stopping_sees_a_fresh_mean_in_epochs_shorter_than_the_log_interval():
+    stopper = pl.callbacks.EarlyStopping("loss/mean")
+    trainer = make_trainer(stopper, gk.LossMonitor(), log_every_n_steps=50, max_epochs=3)
+    trainer.fit(Regression(), as_loader(make_batches(2)))
+    means = trainer.logger.column("loss/mean")
+    assert len(means) == 3
+    assert stopper.best_score.item() == pytest.approx(min(means))

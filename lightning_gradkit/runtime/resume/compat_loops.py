@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_unflatten
 
-from ..compat_stepping import wrap
 from ..framework import pl
+from ..patches import wrap
 
 _call = import_module(f"{pl.__name__}.trainer.call")
 _fit_loop = import_module(f"{pl.__name__}.loops.fit_loop")
