@@ -63,6 +63,10 @@ class SpikeDetector:
         return self._series["loss"].level
 
     @property
+    def highest_loss(self) -> float:
+        return max(self._series["loss"].values, default=math.inf)
+
+    @property
     def recent_spikes(self) -> int:
         return sum(spike for _, _, spike in self._recent)
 

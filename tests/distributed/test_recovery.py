@@ -1,13 +1,15 @@
 import math
+from contextlib import nullcontext
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import lightning_gradkit as gk
-from tests.support.faults import Ruin, States, adamw
+from tests.support.faults import RateJump, Ruin, States, adamw
 from tests.support.layouts import Spread
 from tests.support.models import as_loader, make_batches
 from tests.support.trainers import Incidents, make_trainer
@@ -51,6 +53,44 @@ def test_weights_that_go_bad_on_one_rank_return_on_all(two_ranks, layout, factor
         return model.final_weights
 
     assert torch.equal(*two_ranks.run(check))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_rate_that_jumps_on_one_rank_leads_all_to_the_same_verdicts(two_ranks, layout):
+    class Climbing(Spread):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return 0 * loss + (10.5 if batch_idx > 38 else 10)  # too little for a spike
+
+    def check():
+        model, rollback = Climbing(layout, optimizer=adamw), gk.Rollback(every_n_steps=20)
+        trainer = make_trainer(rollback, incidents := Everywhere(), RateJump(1), **model.options())
+        trainer.fit(model, as_loader(model.share(make_batches(45))))
+        assert [(incident.kind, incident.step) for incident in incidents.seen] == [("trial", 41)]
+        assert trainer.callback_metrics["grad/skipped"] == 1
+
+    two_ranks.run(check)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_checkpoint_in_a_trial_holds_the_way_back_or_says_that_it_does_not(two_ranks, layout, tmp_path):
+    class Save(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 42:
+                trainer.save_checkpoint(tmp_path / "trial.ckpt")
+
+    def check():
+        weights = []
+        for extra, path in (([Ruin(38), Save()], None), ([], tmp_path / "trial.ckpt")):
+            model = Spread(layout, optimizer=adamw)
+            trainer = make_trainer(*gk.recovery_callbacks(), gk.ExactResume(), *extra, **model.options())
+            sharded = path and layout != "ddp"
+            with pytest.warns(RuntimeWarning, match="earlier checkpoint") if sharded else nullcontext():
+                trainer.fit(model, as_loader(model.share(make_batches(50))), ckpt_path=path)
+            weights.append(model.final_weights)
+        assert torch.equal(*weights) == (layout == "ddp")
+
+    two_ranks.run(check)
 
 
 @pytest.mark.parametrize("case", ["masters", "zero"])

@@ -23,6 +23,17 @@ class Ruin(pl.Callback):
                 local_shard(parameter.data).mul_(self.factor)
 
 
+class RateJump(pl.Callback):
+    """A rate 100 times as high from step 38 on."""
+
+    def __init__(self, rank=None):
+        self.rank = rank
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 37 and self.rank in (None, trainer.global_rank):
+            trainer.optimizers[0].param_groups[0]["lr"] *= 100
+
+
 class States(pl.Callback):
     """Copies of this rank's training state, by batch index."""
 

@@ -36,7 +36,7 @@ class Examiner(Watch):
 
     def reset(self) -> None:
         super().reset()
-        self.loss_limits: dict[int, float] = {}  # stricter than the detector's, while there is cause for doubt
+        self.loss_limits: dict[int, float] = {}  # stricter than the detector's, while this rank has cause for doubt
         self._streaks: Counter[int] = Counter()
         self._trial: Trial | None = None
         self._waited = 0
@@ -72,8 +72,8 @@ class Examiner(Watch):
             if trial is not None and trial.snapshots_turn:
                 self._judge_snapshot(step, trial)
             return True
-        detector, limit = self.detector(index), self.loss_limits.get(index, math.inf)
-        high_loss = self.is_loss_spike(step, loss) or (loss is not None and loss > limit)
+        detector = self.detector(index)
+        high_loss = self.is_loss_spike(step, loss) or self._is_over_limit(index, loss)
         broken_loss = math.isnan(step.loss or 0) or (step.loss == math.inf and not math.isnan(detector.usual_loss))
         if step.is_scale_search and not (high_loss or broken_loss):
             return vetoed
@@ -97,6 +97,12 @@ class Examiner(Watch):
             snapshot = self._snapshots.trusted(oldest=streak > _TRIAL_AT[0])
             self._trial = Trial(index, snapshot.step, rounds, badness, by_norm)
         return vetoed
+
+    def _is_over_limit(self, index: int, loss: float | None) -> bool:
+        """The rate may have jumped on one rank alone. Only a new high can be over a limit, so few steps ask."""
+        if loss is None or self._snapshots is None or loss <= self.detector(index).highest_loss:
+            return False
+        return bool(self._snapshots.largest(loss > self.loss_limits.get(index, math.inf)))
 
     def _acquit(self, index: int) -> None:
         del self._streaks[index]
@@ -138,18 +144,18 @@ class Examiner(Watch):
             self.roll_back(steps[trial.optimizer_index], trial, snapshot.step)
         elif not self._streaks and all(step.healthy for step in steps.values()):
             losses = {index: loss for index, step in steps.items() if (loss := self.sample(step)[1]) is not None}
-            self._snapshots.note_healthy(losses, may_take=not self.loss_limits)
+            self._snapshots.note_healthy(losses, in_doubt=not self.loss_limits.keys().isdisjoint(steps))
             self.after_healthy_batch(list(steps.values()))
 
     def _stop_waiting(self, steps: dict[int, GradientStep]) -> None:
         """An optimizer that has stopped stepping, as in a new phase of training, must not hold up the others."""
-        awaited = {self._trial.optimizer_index} if self._trial else {*self._streaks, *self.loss_limits}
+        awaited = {self._trial.optimizer_index} if self._trial else set(self._streaks)
         self._waited = self._waited + 1 if awaited and awaited.isdisjoint(steps) else 0
         if self._waited >= _LONGEST_WAIT:
             if self._trial is not None:
                 message = f"A trial is given up: its optimizer has not stepped for {_LONGEST_WAIT} batches."
                 self.flag(next(iter(steps.values())), "trial", message)
-            self._trial, self._streaks, self.loss_limits = None, Counter(), {}
+            self._trial, self._streaks = None, Counter()
 
     def _put_back(self) -> None:
         if self._set_aside is not None and self._snapshots is not None:

@@ -41,13 +41,13 @@ class Snapshots:
         self.host_bytes = 2 * (weights + optimizer_state) + weights  # a trial sets the current weights aside
         self._check_memory()
         self._interval = every_n_steps or _INTERVAL
-        self._timed = every_n_steps is None and self._largest(weights + optimizer_state) > _CHEAP_BYTES
+        self._timed = every_n_steps is None and self.largest(weights + optimizer_state) > _CHEAP_BYTES
         self._steps = 0
         self._cost = self._taken_at = 0.0
 
     def _check_memory(self) -> None:
         needed, free = self.host_bytes * self.trainer.num_devices, psutil.virtual_memory().available
-        if self._largest(needed > free):
+        if self.largest(needed > free):
             raise RuntimeError(
                 f"Rollback needs {_size(needed)} of host memory on each machine for its snapshots, and not every "
                 f"machine has that much free (this one has {_size(free)}). Leave out frozen parts with "
@@ -57,7 +57,8 @@ class Snapshots:
             f"Rollback keeps snapshots in up to {_size(self.host_bytes)} of host memory a rank."
         )
 
-    def _largest(self, value: float) -> float:
+    def largest(self, value: float) -> float:
+        """Over all ranks."""
         if not has_ranks(self.trainer):
             return value
         shared = torch.tensor(float(value), dtype=torch.float32, device=self.trainer.strategy.root_device)
@@ -94,17 +95,17 @@ class Snapshots:
         self._steps, self._taken_at = 0, time.perf_counter()
         self._cost = self._taken_at - started
 
-    def note_healthy(self, losses: dict[int, float], may_take: bool) -> None:
+    def note_healthy(self, losses: dict[int, float], in_doubt: bool) -> None:
         """Count a batch that ended in healthy steps, and take a snapshot after it if one is due."""
         for snapshot in self.kept:
             snapshot.healthy_steps += 1
             snapshot.losses = losses | snapshot.losses
         self._steps += 1
-        if self._steps < self._interval or not may_take:
+        if self._steps < self._interval or self.largest(in_doubt):
             return
         if self._timed:
             seconds_a_step = (time.perf_counter() - self._taken_at) / self._steps
-            needed = self._largest(self._cost / (_TIME_SHARE * seconds_a_step))
+            needed = self.largest(self._cost / (_TIME_SHARE * seconds_a_step))
             self._interval = max(1, math.ceil(needed / _INTERVAL)) * _INTERVAL
         if self._steps >= self._interval:
             self.take(compat.logger_step(self.trainer) + 1)
