@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core import arguments
+from ..runtime import checkpoint_files
 from ..runtime.callback import Metrics
 from ..runtime.framework import pl
-from ..runtime.outages import tolerate_outage
 from ..runtime.paths import absolute, run_directory
 from ..runtime.recovery.brake import Brake
 from ..runtime.recovery.examiner import Examiner
@@ -137,9 +137,8 @@ class Rollback(Examiner):
             brake.detach()
         self._brakes = {}  # whoever resumes chooses the rate afresh
         path = f"{self.dirpath or trainer.strategy.broadcast(run_directory(trainer))}/last_good_step{to_step}.ckpt"
-        with tolerate_outage("Saving the last good state") as saving:
-            trainer.save_checkpoint(path)
-        saved = "It could not be saved, but the model holds it." if saving.failed else f"It is saved in {path}."
+        written = checkpoint_files.save(trainer, path)
+        saved = f"It is saved in {path}." if written else "It could not be saved, but the model holds it."
         message += (
             f"Rollback has used its {self.max_retries} retries, so training stops at the last good state. {saved} "
             "Lower the learning rate or mend what the incidents name, and resume from there."

@@ -34,12 +34,12 @@ class Evidence:
         self.dirpath = None if word == "true" else str(save_batches)
         self.locate = locate
         self.saved = 0
-        self._batches: list[tuple[Any, int, list[Tensor]]] = []
+        self._batches: list[tuple[Any, int, int, list[Tensor]]] = []
 
     def remember(self, trainer: pl.Trainer, batch: Any, batch_idx: int) -> None:
         if self.saves or self.locate:
             random_states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cuda_devices(trainer))]
-            self._batches.append((batch, batch_idx, random_states))
+            self._batches.append((batch, batch_idx, trainer.global_step, random_states))
 
     def forget(self) -> None:
         self._batches = []
@@ -55,7 +55,7 @@ class Evidence:
         return path if trainer.strategy.broadcast(written, src=rank) else None
 
     def _write(self, path: str) -> bool:
-        batches = [batch for batch, _, _ in self._batches]
+        batches = [batch for batch, *_ in self._batches]
         sizes: list[int] = []
         apply_to_collection(batches, Tensor, lambda t: sizes.append(t.numel() * t.itemsize), allow_frozen=True)
         with tolerate_outage("Saving the bad batch") as saving:
@@ -74,7 +74,8 @@ class Evidence:
         """Run the batches again under a ``Locator``, and return its finding. All ranks must call it."""
         module, scaler = trainer.lightning_module, compat.active_scaler(trainer)
         with _without_effects(trainer), Locator(module) as locator, torch.enable_grad():
-            for batch, batch_idx, random_states in self._batches:
+            for batch, batch_idx, global_step, random_states in self._batches:
+                compat.global_step_counter(trainer).completed = global_step  # a loss may start at a certain step
                 torch.set_rng_state(random_states[0])
                 for device, state in zip(_cuda_devices(trainer), random_states[1:], strict=True):
                     torch.cuda.set_rng_state(state, device)
@@ -105,6 +106,7 @@ def _without_effects(trainer: pl.Trainer) -> Iterator[None]:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(patch.object(module, "log", lambda *args, **kwargs: None))
         undo.enter_context(patch.object(trainer.strategy, "optimizer_step", lambda _, closure, **kw: closure()))
+        undo.callback(setattr, compat.global_step_counter(trainer), "completed", trainer.global_step)
         buffers = BufferKeeper(module)
         buffers.save()
         undo.callback(buffers.restore)

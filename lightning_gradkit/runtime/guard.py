@@ -165,6 +165,8 @@ class Guard(GradientCallback):
             if source is not None:
                 details["module"], where = source
                 message += f" {where}"
+            elif locator is not None:
+                message += " On a second run of the batch, no module had a non-finite output or gradient."
             keeper = next((each for each in self._evidence_for(step, kind) if each.saves), self._evidence)
             if (path := keeper.save(trainer, rank)) is not None:
                 details["batch_path"] = path

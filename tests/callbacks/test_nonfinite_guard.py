@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -172,6 +173,22 @@ def test_locate_names_the_middle_layer_and_changes_nothing(fault, kind, accumula
     assert ("output" if fault == "forward" else "backward") in incident.message
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", [Regression, Manual])
+def test_locate_runs_the_batch_at_its_own_global_step_and_says_when_it_finds_nothing(kind):
+    model = kind()
+    model.net[2].register_forward_hook(lambda _, __, output: output * (math.nan if model.global_step == 2 else 1))
+    poison_once(model.net[4].bias, 0)
+    trainer, (fleeting, repeated) = fit(model, make_batches(), gk.NonFiniteGuard(locate=True))
+    assert "no module had a non-finite output" in fleeting.message
+    assert (repeated.details["module"], trainer.global_step) == ("net.2", 6)
+
+
+def test_the_stored_sample_of_a_saved_batch_has_todays_form(tmp_path):
+    _, (incident,) = fit(Regression(), make_batches(2, {1: math.nan}), gk.NonFiniteGuard(save_batches=tmp_path))
+    files = incident.details["batch_path"], Path(__file__).parents[1] / "samples" / "bad_batch_v1.pt"
+    torch.testing.assert_close(*(torch.load(file, weights_only=True) for file in files), equal_nan=True)
 
 
 def test_saved_batches_are_bounded_in_number_and_size(tmp_path, monkeypatch):

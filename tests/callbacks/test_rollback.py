@@ -104,7 +104,24 @@ def test_the_rate_is_lowered_recorded_and_recovers_beside_a_recursive_scheduler(
     assert scales[72:] == pytest.approx([0.5 ** (1 - min(1, step / 50)) for step in range(58)])
     changes = [(incident.step, incident.details["lr_scale"]) for incident in incidents if incident.kind == "lr_change"]
     assert changes == [(71, 0.5), (121, 1.0)]
-    assert not trainer.optimizers[0]._optimizer_step_pre_hooks
+    assert not isinstance(trainer.optimizers[0].step, partial)
+
+
+def test_the_rate_is_also_lowered_for_a_wrapper_that_has_no_step_hooks():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+            self.defaults, self.zero_grad = inner.defaults, inner.zero_grad
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+    class Wrapped(Scheduled):
+        def configure_optimizers(self):
+            return Wrapper(torch.optim.SGD(self.parameters(), lr=self.rate))
+
+    fit(model := Wrapped(None), make_batches(74), *gk.recovery_callbacks(), Ruin(65))
+    assert model.used[72] == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("end", [90, 1000])

@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from statistics import median
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from ...core.devices import read_scalars
+from ...core.optimizers import set_rate
+from ..patches import wrap
 
 _JUMP = 3.0  # a rate this far above every earlier one, at a stroke, is the likely cause of what follows
 _DOUBTED_STEPS = 50
@@ -32,7 +35,7 @@ class Brake:
         self.progress = 0
         self.doubt = 0  # the healthy steps that a jump has yet to survive
         self.holds = False
-        self._hooks: list[RemovableHandle] = []
+        self._attached: ExitStack | None = None
         self._lowered: list[tuple[dict[str, Any], Any]] = []
 
     @property
@@ -102,43 +105,44 @@ class Brake:
         return True
 
     def attach(self, optimizer: Optimizer) -> None:
-        if self.is_on and not self._hooks:
-            self._hooks = [optimizer.register_step_pre_hook(self._enter), optimizer.register_step_post_hook(self._undo)]
+        # Not torch's step hooks, which never fire for wrappers such as Lookahead.
+        if self.is_on and self._attached is None:
+            self._attached = ExitStack()
+            wrap(self._attached, optimizer, "step", partial(self._step, optimizer))
 
     def detach(self) -> None:
-        self._undo()
-        while self._hooks:
-            self._hooks.pop().remove()
+        if self._attached is not None:
+            self._attached.close()
+        self._attached = None
 
-    def _enter(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lower the rates after the closure, which runs hooks in which users read and set them."""
 
-        def then_lower(closure: Callable[[], Any]) -> Callable[[], Any]:
-            def run() -> Any:
-                self._undo()
-                loss = closure()
-                self._lower(optimizer)
-                return loss
+        def then_lower(closure: Callable[[], Any]) -> Any:
+            self._undo()
+            loss = closure()
+            self._lower(optimizer)
+            return loss
 
-            return run
-
-        self._lower(optimizer)  # an optimizer may read its rates before it calls the closure, or have none
         if kwargs.get("closure") is not None:
-            return args, {**kwargs, "closure": then_lower(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], then_lower(args[1]), *args[2:]), kwargs
-        return None
+            kwargs["closure"] = partial(then_lower, kwargs["closure"])
+        elif args and callable(args[0]):
+            args = partial(then_lower, args[0]), *args[1:]
+        self._lower(optimizer)  # an optimizer may read its rates before it calls the closure, or have none
+        try:
+            return step(*args, **kwargs)
+        finally:
+            self._undo()
 
     def _lower(self, optimizer: Optimizer) -> None:
-        self._undo()  # a subclass's step may call its parent's
         for group, lowered in zip(optimizer.param_groups, self.rates(optimizer), strict=True):
             if rate := group.get("lr"):
                 self._lowered.append((group, rate.clone() if isinstance(rate, Tensor) else rate))
-                _set_rate(group, lowered)
+                set_rate(group, lowered)
 
-    def _undo(self, *_: Any) -> None:
+    def _undo(self) -> None:
         while self._lowered:
-            _set_rate(*self._lowered.pop())
+            set_rate(*self._lowered.pop())
 
     def state_dict(self) -> dict[str, Any]:
         learnt = {"rates": list(self._rates), "highest": self._highest, "worked": self._worked}
@@ -148,10 +152,3 @@ class Brake:
         self._rates, self._highest, self._worked = deque(state["rates"], _RATES_KEPT), state["highest"], state["worked"]
         self._share, self.progress = state["share"], state["progress"]
         self.doubt, self.holds = state["doubt"], state["holds"]
-
-
-def _set_rate(group: dict[str, Any], rate: Any) -> None:
-    if isinstance(group["lr"], Tensor):  # a compiled or captured step holds on to this very tensor
-        group["lr"].fill_(rate)
-    else:
-        group["lr"] = rate

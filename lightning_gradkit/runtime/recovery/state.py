@@ -10,9 +10,9 @@ from torch.optim.swa_utils import AveragedModel
 from ...core.compat import local_shard, reshard
 from ...core.host_copy import capture, restore
 from ...core.names import check_patterns, matches, without_wrappers
+from ...core.optimizers import parameters_of
 from ..callback import KitCallback, callbacks_of
 from ..framework import pl
-from ..layouts import parameters_of
 from ..pipeline import GradientCallback
 
 # Schedulers own these, and go on counting. The other entries of a group may be an optimizer's running state.
