@@ -84,6 +84,8 @@ class ShardedUnits:
         self.fsdp1: list[Any] = [m for m in modules if isinstance(m, dist.fsdp.FullyShardedDataParallel)]
         states = (m._get_fsdp_state() for m in modules if hasattr(type(m), "_get_fsdp_state"))
         self._fsdp2 = list({id(state): state for state in states}.values())
+        # torch 2.4 has no explicit prefetching.
+        self._prefetches = any(hasattr(type(m), "set_modules_to_backward_prefetch") for m in modules)
 
     def __bool__(self) -> bool:
         return bool(self.fsdp1 or self._fsdp2)
@@ -103,11 +105,15 @@ class ShardedUnits:
             for unit in self.fsdp1:
                 _shield_fsdp1(undo, unit)
             for state in self._fsdp2:
-                _hold(undo, state, "_training_state", _states_to_backward_prefetch=[])
+                _hold(undo, state, "_training_state")
+                if self._prefetches:
+                    _hold(undo, state, _states_to_backward_prefetch=[])
             for context in {id(state._state_ctx): state._state_ctx for state in self._fsdp2}.values():
                 _hold(undo, context, "iter_forward_root", post_backward_final_callback_queued=True)
             for group in self._groups():
                 _hold(undo, group, "_training_state", _post_forward_indices=[], reduce_grads=False)
+                if group.is_unsharded:  # as a root stays after its forward
+                    _hold(undo, group, reshard_after_backward=False)
                 undo.callback(_reshard_fsdp2, group, group._training_state)
             yield
 

@@ -29,6 +29,7 @@ from tests.support.resuming import (
     run,
     shuffled,
 )
+from tests.support.versions import LIGHTNING_REPEATS_A_BATCH
 
 
 class OwnGenerator(Samples):
@@ -333,7 +334,8 @@ def test_checkpoints_cross_between_runs_with_and_without_the_kit(loader):
     resumed = run(IN_PROCESS[loader], SaveAndDie(4), ckpt="stop.ckpt")
     assert "saved without ExactResume" in resumed.complaints[0]
     assert "ExactResume" in torch.load("stop.ckpt", weights_only=True)["callbacks"]
-    assert run(IN_PROCESS[loader], kit=False, ckpt="stop.ckpt").trainer.global_step == 15
+    repeats = 2 if LIGHTNING_REPEATS_A_BATCH and loader == "shuffled" else 0
+    assert run(IN_PROCESS[loader], kit=False, ckpt="stop.ckpt").trainer.global_step == 15 + repeats
 
 
 def test_leaves_the_trainer_and_the_loader_as_they_were():

@@ -18,12 +18,15 @@ from lightning_gradkit.runtime import record_writer
 from lightning_gradkit.runtime.paths import run_directory
 from tests.report.runs import Probe, Regression, fail_at
 from tests.support.trainers import make_trainer
+from tests.support.versions import resume_repair
 
 
 def fit(steps, *callbacks, model=None, resume=None, save_every=None, **options):
     if save_every:
         saver = pl.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=save_every, save_top_k=-1)
         callbacks = (*callbacks, saver)
+    if save_every or resume:
+        callbacks = (*resume_repair(), *callbacks)
     trainer = make_trainer(*callbacks, max_steps=steps, enable_checkpointing=bool(save_every), **options)
     trainer.fit(model or Regression(), ckpt_path=resume and f"saved/step={resume}.ckpt")
     return trainer
@@ -97,6 +100,15 @@ def test_a_resume_replaces_the_steps_after_its_checkpoint(accumulation):
     assert list(run.attempts["status"]) == ["failed", "finished"]
     assert before.items() < contents("out").items() and len(os.listdir("out")) == 1
     assert load_run(next(iter(before))).status == "failed"
+
+
+def test_a_plain_resume_keeps_the_loggers_steps():
+    saver = pl.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=4)
+    first = make_trainer(Probe(1.0), RunRecorder("out"), saver, max_steps=6, enable_checkpointing=True)
+    first.fit(Regression())
+    second = make_trainer(Probe(2.0), RunRecorder("out"), max_steps=8)
+    second.fit(Regression(), ckpt_path="saved/step=4.ckpt")
+    assert values("out") == {row["step"]: row["loss/mean"] for row in first.logger.rows + second.logger.rows}
 
 
 def test_a_resume_follows_its_checkpoint_and_not_the_latest_attempt():

@@ -16,6 +16,7 @@ import lightning_gradkit as gk
 from tests.support.models import Regression, TwoOptimizers, as_loader, make_batches
 from tests.support.resuming import SAMPLES, Killed, Noisy, Rates, Validated, assert_same, cosine, run, shuffled
 from tests.support.trainers import make_trainer
+from tests.support.versions import DROPOUT_DRAWS_OTHERWISE
 
 
 def saved(directory="saved"):
@@ -185,7 +186,8 @@ def test_the_stored_sample_still_resumes():
     rates, sample = Rates(), SAMPLES / "exact_resume_v1.ckpt"
     resumed = stepwise(*sample_callbacks(), rates, every=7, seed=1, ckpt=sample, enable_progress_bar=True)
     assert not resumed.complaints
-    assert resumed.model.seen == run(shuffled(), kit=False).model.seen[7:]
+    if not DROPOUT_DRAWS_OTHERWISE:
+        assert resumed.model.seen == run(shuffled(), kit=False).model.seen[7:]
     assert rates.seen == cosine(range(7, 15), 3, 15, peak=0.01)
     assert resumed.trainer.checkpoint_callback.loss_history["step"] == list(range(1, 16))
     assert saved() == names(14, 15)

@@ -12,6 +12,7 @@ import lightning_gradkit as gk
 from tests.support.models import Regression, TwoOptimizers, as_loader, flat_weights, make_batches, reference_run
 from tests.support.resuming import SaveAndDie, Stream, Validated, run, shuffled
 from tests.support.trainers import fp16_plugin, make_trainer
+from tests.support.versions import LIGHTNING_REPEATS_A_BATCH
 
 
 class Watched(gk.StepProgressBar):
@@ -78,10 +79,11 @@ def test_max_steps_sets_the_lengths():
 @pytest.mark.parametrize("kit", [True, False])
 @pytest.mark.parametrize(("stop", "leave"), [(7, False), (5, False), (7, True)])
 def test_is_right_after_a_resume(kit, stop, leave):
+    first = stop - (LIGHTNING_REPEATS_A_BATCH and not kit)
     options = {"kit": kit, "model": Validated, "enable_progress_bar": True}
     run(shuffled(), Watched(), SaveAndDie(stop), **options)
     run(shuffled(), bar := Watched(leave=leave), ckpt="stop.ckpt", **options)
-    assert bar.places == [f"Epoch {step // 5 + 1}/3: {step % 5 + 1}/5" for step in range(stop, 15)]
+    assert bar.places == [f"Epoch {step // 5 + 1}/3: {step % 5 + 1}/5" for step in range(first, 15)]
 
 
 def test_the_skipped_steps_outlast_a_resume():

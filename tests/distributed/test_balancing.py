@@ -23,7 +23,14 @@ from tests.balancing.models import (
 )
 from tests.support.ranks import on_ranks
 from tests.support.trainers import fp16_plugin, make_trainer
-from tests.support.versions import DTensor, MixedPrecisionPolicy, Replicate, fully_shard
+from tests.support.versions import (
+    FSDP2_FAILS_INSIDE_CHECKPOINTS,
+    DTensor,
+    MixedPrecisionPolicy,
+    Replicate,
+    fully_shard,
+    whole,
+)
 
 LEAVES = {nn.Linear, nn.Conv1d, nn.ConvTranspose1d}
 BLOCKS = {Decoder, Critic}
@@ -85,14 +92,17 @@ def fit(layout, kind=Autoencoder, data=None, trainer_options=None, change=None, 
     trainer.fit(model, loader(data, dist.get_rank() // tensor_ranks, data_ranks))
     with FullyShardedDataParallel.summon_full_params(trainer.strategy.model):
         state = {
-            name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", ""): (
-                p.full_tensor() if isinstance(p, DTensor) else p
-            )
+            name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", ""): whole(p)
             .detach()
             .clone()
             for name, p in model.named_parameters()
         }
     return model.weights, state, trainer.logger.rows
+
+
+def skip_where_torch_is_wrong(layout):
+    if layout == "fsdp2_leaves" and FSDP2_FAILS_INSIDE_CHECKPOINTS:
+        pytest.skip("this torch trains on stale weights when a checkpoint holds FSDP2 units")
 
 
 def check(ranks, layout, accumulate=1, kind=Autoencoder, change=None, **options):
@@ -118,6 +128,8 @@ DATA_PARALLEL = ["ddp", *FSDP1, "fsdp2", "fsdp2_leaves", "fsdp2_leaves_root"]
     ids=["frozen_head", "twice_accumulated", "recomputed_late"],
 )
 def test_equals_one_process(two_ranks, layout, options):
+    if options.get("recompute"):
+        skip_where_torch_is_wrong(layout)
     if layout == "fsdp2_leaves_root":  # Lightning calls training_step, so the root needs to be entered
         check(two_ranks, layout, kind=InsideForward, **options)
     else:
@@ -157,6 +169,7 @@ def test_checkpoint_wrappers(two_ranks, layout):
     def wrap(model):
         apply_activation_checkpointing(model, check_fn=lambda module: type(module) in BLOCKS)
 
+    skip_where_torch_is_wrong(layout)
     check(two_ranks, layout, change=wrap, accumulate=2)
 
 

@@ -16,6 +16,10 @@ from tests.support.models import Regression, clip_to, flat_weights, make_batches
 from tests.support.precisions import PRECISIONS, precision_options
 from tests.support.ranks import on_ranks
 from tests.support.trainers import fit
+from tests.support.versions import TORCH_SCALES_DTENSORS
+
+# Beside a plain layer always, and in older releases on any DTensor.
+TORCHS_SCALER_FAILS = ["tensor_parallel"] if TORCH_SCALES_DTENSORS else ["tensor_parallel", "fsdp2"]
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def train(layout, batches, makers, bad_on_last_rank=(), precision=None, **option
         own[place] = (*own[place][:2], torch.tensor(math.nan))
     if precision == "16-mixed" and layout == "fsdp1":
         options["plugins"] = [gk.SyncedFSDPPrecision(precision, scaler=gk.SyncedGradScaler("cpu", 256.0))]
-    elif precision == "16-mixed" and layout == "tensor_parallel":  # the stock scaler fails beside a plain layer
+    elif precision == "16-mixed" and layout in TORCHS_SCALER_FAILS:
         options["plugins"] = [gk.SyncedMixedPrecision(scaler=gk.SyncedGradScaler("cpu", 256.0))]
     elif precision:
         options |= precision_options(precision)

@@ -15,6 +15,7 @@ from lightning_gradkit.runtime import step_clock
 from tests.support.health import Clock, Scripted, SlowLoader, batch, kind_of, loader, losses
 from tests.support.ranks import on_ranks
 from tests.support.trainers import Incidents, make_trainer
+from tests.support.versions import resume_repair
 
 
 def ddp_trainer(*callbacks, **options):
@@ -56,9 +57,10 @@ def test_a_checkpoint_inside_a_window_keeps_every_ranks_part(two_ranks, when):
     def run():
         data = loader([batch(1)] * 3 if dist.get_rank() == 0 else [batch(x, 7) for x in (9, math.nan, 4)])
         saver = pl.callbacks.ModelCheckpoint("saved", "{step}", save_top_k=-1, **when)
-        whole = ddp_trainer(gk.LossMonitor(), saver, max_epochs=2, log_every_n_steps=6, enable_checkpointing=True)
+        options = {"max_epochs": 2, "log_every_n_steps": 6}
+        whole = ddp_trainer(gk.LossMonitor(), *resume_repair(), saver, enable_checkpointing=True, **options)
         whole.fit(Scripted(), data)
-        resumed = ddp_trainer(gk.LossMonitor(), max_epochs=2, log_every_n_steps=6)
+        resumed = ddp_trainer(gk.LossMonitor(), *resume_repair(), **options)
         resumed.fit(Scripted(), data, ckpt_path="saved/step=3.ckpt")
         return whole.logger.rows, resumed.logger.rows
 

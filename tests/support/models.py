@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.support.versions import whole
+
 
 def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9)
@@ -74,8 +76,7 @@ class TwoOptimizers(Manual):
 
 
 def flat_weights(module):
-    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in module.parameters()]
-    return torch.cat([p.detach().flatten().double() for p in whole])
+    return torch.cat([whole(p).detach().flatten().double() for p in module.parameters()])
 
 
 def true_norm(tensors, p=2.0):

@@ -6,6 +6,8 @@ from importlib import import_module
 import torch._functorch.config
 from lightning_utilities.core.imports import RequirementCache
 
+import lightning_gradkit as gk
+
 _FSDP_NEEDS_CUDA = not RequirementCache("torch>=2.6")
 if _FSDP_NEEDS_CUDA:
     from torch.distributed._composable.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,12 +22,32 @@ __all__ = ["DTensor", "MixedPrecisionPolicy", "Replicate", "Shard", "distribute_
 WEIGHTS_ONLY = {"weights_only": True} if RequirementCache("lightning>=2.6") else {}
 # After a checkpoint from `on_train_batch_end`, Lightning 2.4 repeats that batch's index and the loggers' step.
 LIGHTNING_REPEATS_A_BATCH = not RequirementCache("lightning>=2.5")
+# Without the kit too: torch 2.4 keeps a prefetch from a checkpoint's second forward, and trains on its stale weights.
+FSDP2_FAILS_INSIDE_CHECKPOINTS = not RequirementCache("torch>=2.5")
+# torch 2.4's GradScaler ends in a RecursionError on them.
+TORCH_SCALES_DTENSORS = bool(RequirementCache("torch>=2.5"))
+# Than in the release that wrote the stored samples, so a fresh run with their seed sees other batches.
+DROPOUT_DRAWS_OTHERWISE = not RequirementCache("torch>=2.5")
 # Whether compiled backwards overwrite saved tensors, before any test has run.
 DONATES_BUFFERS = getattr(torch._functorch.config, "donated_buffer", None)
 
 
+def resume_repair():
+    """The callbacks with which a resumed run counts its batches and steps as it does from Lightning 2.5 on."""
+    return [gk.ExactResume()] if LIGHTNING_REPEATS_A_BATCH else []
+
+
 def donates_buffers():
     return getattr(torch._functorch.config, "donated_buffer", None)
+
+
+def whole(tensor):
+    """All entries. torch 2.4 describes FSDP2 over a column-parallel layer with its two cuts in the wrong order."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.placements != (Shard(0), Shard(0)) or RequirementCache("torch>=2.5"):
+        return tensor.full_tensor()
+    return tensor.full_tensor().unflatten(0, (*tensor.device_mesh.shape, -1)).transpose(0, 1).flatten(0, 2)
 
 
 class _Idle:
@@ -47,3 +69,5 @@ def let_fsdp_run_on_cpu():
         collectives = import_module("torch.distributed._composable.fsdp._fsdp_collectives")
         factors = collectives._get_gradient_divide_factors  # for fp16 it sums and divides by itself
         collectives._get_gradient_divide_factors = lambda shards, replicas, _: factors(shards, replicas, torch.float16)
+        copy = torch.split_with_sizes_copy  # only its CUDA kernel leaves the version counters alone
+        torch.split_with_sizes_copy = lambda *args, dim, out: copy(*args, dim=dim, out=[each.data for each in out])
