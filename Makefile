@@ -19,13 +19,15 @@ lint: .venv/dev.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest declared release of each dependency. On Linux that torch is a download of some gigabytes.
+# The oldest declared release of each dependency that has a wheel for this Python.
+# On Linux that torch is a download of some gigabytes.
 lower-bounds: .venv/base.done
 	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .venv-lowest
-	$(INSTALL) .venv-lowest --resolution lowest-direct --editable ".[report,s3,gpu]"
+	$(INSTALL) .venv-lowest --resolution lowest-direct --only-binary :all: --no-binary lightning-gradkit \
+		--editable ".[report,s3,gpu]" "pytorch-lightning>=2.4"
 	$(INSTALL) .venv-lowest --editable ".[dev]"
 	$(INSTALL) .venv-lowest --no-deps timm
-	.venv-lowest/bin/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 install-check: .venv/dev.done
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check

@@ -36,6 +36,7 @@ class Finished:
     def __init__(self, logger):
         self.folder = Path(logger.experiment.dir)
         logger.experiment.finish()
+        wandb.teardown()  # older releases return before the log is on disk
         self.raw = next(self.folder.parent.glob("*.wandb")).read_bytes()
         self.records, place, payload = [], 7, b""
         while place + 7 <= len(self.raw):

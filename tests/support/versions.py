@@ -27,7 +27,7 @@ FSDP2_FAILS_INSIDE_CHECKPOINTS = not RequirementCache("torch>=2.5")
 # torch 2.4's GradScaler ends in a RecursionError on them.
 TORCH_SCALES_DTENSORS = bool(RequirementCache("torch>=2.5"))
 # Than in the release that wrote the stored samples, so a fresh run with their seed sees other batches.
-DROPOUT_DRAWS_OTHERWISE = not RequirementCache("torch>=2.5")
+DROPOUT_DRAWS_OTHERWISE = not RequirementCache("torch>=2.13")
 # Whether compiled backwards overwrite saved tensors, before any test has run.
 DONATES_BUFFERS = getattr(torch._functorch.config, "donated_buffer", None)
 
