@@ -21,7 +21,7 @@ import lightning_gradkit as gk
 import lightning_gradkit.pytorch_lightning as old_name
 from tests.support.models import Regression, TwoOptimizers, as_loader, batch_loss, flat_weights, make_batches, make_net
 from tests.support.trainers import make_trainer
-from tests.support.versions import WEIGHTS_ONLY, donates_buffers
+from tests.support.versions import LIGHTNING_REFUSES_THE_OTHER_NAME, WEIGHTS_ONLY, donates_buffers
 
 NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
 CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule"}
@@ -228,6 +228,7 @@ def test_all_together_under_the_old_import_name():
 
 
 @every_callback
+@pytest.mark.skipif(LIGHTNING_REFUSES_THE_OTHER_NAME, reason='Trainer() itself raises first: "Expected a parent"')
 def test_the_wrong_import_name_is_refused_with_the_right_one(name):
     with pytest.raises(TypeError, match=r"import lightning_gradkit\.pytorch_lightning as gk"):
         old_trainer([build(name)]).fit(OldRegression(), as_loader(make_batches()))

@@ -22,6 +22,8 @@ __all__ = ["DTensor", "MixedPrecisionPolicy", "Replicate", "Shard", "distribute_
 WEIGHTS_ONLY = {"weights_only": True} if RequirementCache("lightning>=2.6") else {}
 # After a checkpoint from `on_train_batch_end`, Lightning 2.4 repeats that batch's index and the loggers' step.
 LIGHTNING_REPEATS_A_BATCH = not RequirementCache("lightning>=2.5")
+# A callback from Lightning's other package fails there before any of its hooks can explain.
+LIGHTNING_REFUSES_THE_OTHER_NAME = not RequirementCache("lightning>=2.6")
 # Without the kit too: torch 2.4 keeps a prefetch from a checkpoint's second forward, and trains on its stale weights.
 FSDP2_FAILS_INSIDE_CHECKPOINTS = not RequirementCache("torch>=2.5")
 # torch 2.4's GradScaler ends in a RecursionError on them.
