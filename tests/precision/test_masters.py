@@ -91,7 +91,8 @@ def test_fp32_state_dict_refuses_what_it_cannot_restore(tmp_path):
 def test_version_1_checkpoints_resume(name, plugin):
     """Each sample is one epoch of ``Slope`` on an overflow and then ``slopes(2)``."""
     trainer = make_trainer(plugins=plugin(), max_epochs=2)
-    trainer.fit(Slope(seed=1), iter(slopes(2)), ckpt_path=SAMPLES / f"{name}_v1.ckpt", **WEIGHTS_ONLY)
+    loader = torch.utils.data.DataLoader(slopes(2), None)
+    trainer.fit(Slope(seed=1), loader, ckpt_path=SAMPLES / f"{name}_v1.ckpt", **WEIGHTS_ONLY)
     torch.testing.assert_close(fp32_weights(trainer), fit(Slope(), slopes(2) * 2).model.state_dict())
     assert (
         trainer.logger.rows[-1]["precision/loss_scale"],

@@ -94,7 +94,7 @@ def test_the_page_is_self_contained_and_names_stay_text():
 
 
 @pytest.mark.parametrize("values", [[], [0], [math.inf, math.inf], [0, -1, math.inf, 1e308, 1e-320, 0]])
-@pytest.mark.filterwarnings("error", "ignore:.*deprecated - use")  # pyparsing's, to an older matplotlib
+@pytest.mark.filterwarnings("error", "ignore:'.*' (argument is )?deprecated")  # pyparsing's, to an older matplotlib
 def test_a_notebook_shows_any_values(values):
     keys = ["loss/mean", "grad/norm", "grad/norm_max", "grad/layer/a", "lr/max"]
     write_record("out", range(len(values)), dict.fromkeys(keys, values))
