@@ -56,6 +56,7 @@ VARIED = {
 HEALTHY = {
     "BatchNorm classifier, Adam": (Classifier, 32),
     "BatchNorm classifier, SGD": (partial(Classifier, torch.optim.SGD, lr=0.05, momentum=0.9), 64),
+    "BatchNorm classifier, batches of 8": (Classifier, 8),
     "GAN": (GAN, 64),
     "GAN whose losses cross zero": (partial(GAN, 1e-3, wasserstein=True), 64),
 }
@@ -112,7 +113,7 @@ def count_alarms(seeds):
         for seed in seeds:
             torch.manual_seed(seed)
             alarms += train(make(), "ours", 2000, digits(batch_size))[1]
-        print(f"{name:34}{len(seeds)} x 2,000 optimizer steps: {dict(alarms) or 'no incident'}", flush=True)
+        print(f"{name:36}{len(seeds)} x 2,000 optimizer steps: {dict(alarms) or 'no incident'}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ _LEVEL_SPAN = 25  # short, so that the level follows a falling loss
 _NOISE_SPAN = 128
 _NORM_RATIO = 5.0
 _LOSS_SHARE = 0.1
+_WILD_DEVIATION = 0.6
 _WARMUP_RATIO = 4.0
 
 
@@ -35,6 +36,13 @@ class _Series:
     def recurring(self) -> float:
         """The height that two values have reached: a rare kind of batch, say."""
         return sorted(self.offsets)[-2]
+
+    def is_wild(self) -> bool:
+        """For logarithms: whether values often differ by a factor of two, as a well-fitted classifier's do.
+
+        There, one hard sample makes a batch look like those of the first steps.
+        """
+        return self.noise(1) > _WILD_DEVIATION
 
     def log_margin(self, z: float, least: float = 2) -> float:
         """For logarithms, whose deviation the tiny values inflate: ``least`` to 20 times what recurs."""
@@ -77,8 +85,9 @@ class SpikeDetector:
         height = math.log(norm / slack) - series.level
         return (
             height > math.log(_NORM_RATIO)
-            and math.log(norm / slack) > self._start["log_norm"] - math.log(2)  # near zero, any ratio is harmless
             and height > series.log_margin(self.z_threshold)
+            # Near zero, any ratio is harmless.
+            and norm / slack > math.exp(self._start["log_norm"]) * (3 if series.is_wild() else 0.5)
         )
 
     def is_loss_spike(self, loss: float | None, slack: float = 1.0) -> bool:
@@ -92,7 +101,11 @@ class SpikeDetector:
             return False
         # A positive loss near zero varies by factors, not by amounts.
         by_factors = min(series.values) > 0 and loss > 0 and len(logs.offsets) >= len(series.offsets)
-        return not by_factors or math.log(loss / slack) - logs.level > logs.log_margin(self.z_threshold, 1)
+        if not by_factors:
+            return True
+        if logs.is_wild() and loss <= self._start["loss"]:
+            return False
+        return math.log(loss / slack) - logs.level > logs.log_margin(self.z_threshold, 1)
 
     def dwarfs_warmup(self, loss: float | None) -> bool:
         """Whether it is still warm-up, and this loss is out of all proportion to the earlier ones."""

@@ -95,6 +95,14 @@ def test_log_normal_noise_raises_no_alarm_at_any_scale(seed, exponent, spread):
     assert detector.is_norm_spike(1e4 * 10**exponent)
 
 
+def test_a_hard_batch_in_a_well_fitted_run_is_no_spike_unless_it_is_worse_than_the_start():
+    fitted = [math.exp(draw) for draw in noisy(300, -7, 1.0)]
+    values = noisy(30, 2.0) + fitted
+    values[200], values[300] = 1.5, 20.0
+    for kind in (GivenNorms, GivenLosses):
+        assert skipped(kind(), values)[0] == [300]
+
+
 @pytest.mark.parametrize("kind", [Classifier, GAN])
 def test_healthy_runs_raise_no_alarm(kind):
     trainer = make_trainer(*gk.recovery_callbacks(), incidents := Incidents(), max_steps=400, log_every_n_steps=50)
