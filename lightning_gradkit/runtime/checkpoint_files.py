@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -13,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from .framework import pl
 from .outages import tolerate_outage
+from .patches import wrap
 
 
 def local_path(url: str) -> str | None:
@@ -48,14 +50,15 @@ def save(trainer: pl.Trainer, path: str) -> bool:
     # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
     # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
     local = local_path(path) if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO else None
-    write, saving = trainer.strategy.save_checkpoint, tolerate_outage(f"Saving {path}")
+    saving = tolerate_outage(f"Saving {path}")
 
-    def write_or_warn(*args: Any, **kwargs: Any) -> None:
+    def write_or_warn(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Here, and not round the Trainer's method, so that a rank which fails still reaches the barrier there.
         with saving:
             write(*args, **kwargs)
 
-    with patch.object(trainer.strategy, "save_checkpoint", write_or_warn):
+    with ExitStack() as undo:
+        wrap(undo, trainer.strategy, "save_checkpoint", write_or_warn)
         trainer.save_checkpoint(f"{local}.partial" if local else path, weights_only=False)
     written = trainer.strategy.reduce_boolean_decision(not saving.failed)
     if written and local and trainer.is_global_zero:

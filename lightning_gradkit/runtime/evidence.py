@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import fsspec
 import torch
@@ -18,6 +17,7 @@ from . import compat
 from .buffers import BufferKeeper
 from .framework import pl
 from .outages import tolerate_outage
+from .patches import shadow
 from .paths import run_directory
 
 BATCH_FORMAT = 1
@@ -104,8 +104,8 @@ def _without_effects(trainer: pl.Trainer) -> Iterator[None]:
         undo.enter_context(torch.random.fork_rng(_cuda_devices(trainer)))
         if hasattr(torch.compiler, "set_stance"):  # compiled code would not call the locator's hooks
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        undo.enter_context(patch.object(module, "log", lambda *args, **kwargs: None))
-        undo.enter_context(patch.object(trainer.strategy, "optimizer_step", lambda _, closure, **kw: closure()))
+        shadow(undo, module, "log", lambda *args, **kwargs: None)
+        shadow(undo, trainer.strategy, "optimizer_step", lambda _, closure, **kw: closure())
         undo.callback(setattr, compat.global_step_counter(trainer), "completed", trainer.global_step)
         buffers = BufferKeeper(module)
         buffers.save()
