@@ -259,7 +259,7 @@ def test_masters_outlive_validation_and_a_second_fit(widen):
 
 
 @both
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_snapshot_in_mid_run_is_restored_in_any_order(precision, order):
     class GoBack(pl.Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):
