@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The release that development and CI use. The package itself takes a wide range.
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
-INSTALL = $(BIN)/uv pip install --quiet --compile-bytecode --python
+INSTALL = $(BIN)/uv pip install --quiet --python
 
 .PHONY: demo test lint lower-bounds install-check
 

@@ -116,7 +116,8 @@ def test_all_together_under_ddp_spawn(tmp_path):
 def test_it_changes_neither_the_weights_nor_a_random_stream(name):
     ends = []
     for callbacks in ([], [build(name)]):
-        pl.seed_everything(0, verbose=False)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)  # seed_everything would leave a variable behind that gives all later ranks one seed
         model, _ = train(callbacks, Regression(make_net().append(torch.nn.Dropout(0.1))))
         ends.append((flat_weights(model).tolist(), torch.rand(1).item(), random.random(), np.random.rand()))
     assert ends[0] == ends[1]
