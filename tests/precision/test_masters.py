@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lightning_gradkit as gk
 from tests.support.trainers import make_trainer
@@ -73,6 +75,31 @@ def test_fp32_state_dict_follows_the_saved_weights_and_changes_nothing():
     assert_equal(gk.fp32_state_dict(checkpoint), {**expected, "offset": torch.tensor([0.5]), "count": model.count})
     assert checkpoint["state_dict"]["a"].dtype is torch.bfloat16
     assert checkpoint["MasterWeightsPrecision"]["masters"]["b"].all()
+
+
+class Prunable(Slope):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1, bias=False)
+        self.layer.weight.data = torch.tensor([[0.11, 1.23, 2.34, 3.45]])
+
+    def loss(self, batch):
+        return self.layer(batch).float().sum()
+
+
+@pytest.mark.parametrize("permanent", [False, True])
+def test_a_pruned_layer_keeps_its_masters(permanent):
+    def pruned_weights(plugin):
+        pruning = ModelPruning(
+            "l1_unstructured", amount=1, use_lottery_ticket_hypothesis=False, make_pruning_permanent=permanent
+        )
+        trainer = make_trainer(pruning, plugins=plugin, max_epochs=2)
+        trainer.fit(Prunable(), DataLoader(slopes(3), batch_size=None))
+        return fp32_weights(trainer)
+
+    weights = pruned_weights(masters())
+    assert weights["layer.weight" if permanent else "layer.weight_mask"].count_nonzero() == 2
+    assert_equal(weights, pruned_weights(None))
 
 
 def test_fp32_state_dict_refuses_what_it_cannot_restore(tmp_path):
