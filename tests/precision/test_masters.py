@@ -4,9 +4,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
-from torch.utils.data import DataLoader
 
 import lightning_gradkit as gk
+from tests.support.trainers import fit as fit_on_loader
 from tests.support.trainers import make_trainer
 from tests.support.versions import WEIGHTS_ONLY
 
@@ -93,8 +93,7 @@ def test_a_pruned_layer_keeps_its_masters(permanent):
         pruning = ModelPruning(
             "l1_unstructured", amount=1, use_lottery_ticket_hypothesis=False, make_pruning_permanent=permanent
         )
-        trainer = make_trainer(pruning, plugins=plugin, max_epochs=2)
-        trainer.fit(Prunable(), DataLoader(slopes(3), batch_size=None))
+        trainer, _ = fit_on_loader(Prunable(), slopes(3), pruning, plugins=plugin, max_epochs=2)
         return fp32_weights(trainer)
 
     weights = pruned_weights(masters())
