@@ -13,7 +13,7 @@ import lightning.pytorch as pl
 import lightning_gradkit as gk
 from lightning_gradkit.demo.data import loaders, read_text
 from lightning_gradkit.demo.model import ByteTransformer
-from lightning_gradkit.runtime.recovery.snapshots import Snapshots
+from lightning_gradkit.guards.rollback.snapshots import Snapshots
 
 
 def measure(width, batch_size, steps):

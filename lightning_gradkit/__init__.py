@@ -14,30 +14,30 @@ _MODULES = {
     "concat_conditions": "batch",
     "expand_like": "batch",
     "to_model_input": "batch",
-    "AdaGC": "callbacks.adagc",
-    "AGC": "callbacks.agc",
-    "AutoClip": "callbacks.auto_clip",
-    "DataWaitMonitor": "callbacks.data_wait_monitor",
-    "DelayedCompile": "callbacks.delayed_compile",
-    "DeviceMonitor": "callbacks.device_monitor",
-    "ExactResume": "callbacks.exact_resume",
-    "GradClip": "callbacks.grad_clip",
-    "GradMonitor": "callbacks.grad_monitor",
-    "Heartbeat": "callbacks.heartbeat",
-    "HoldSchedulers": "callbacks.hold_schedulers",
-    "LossMonitor": "callbacks.loss_monitor",
-    "LRSchedule": "callbacks.lr_schedule",
-    "ManualGC": "callbacks.manual_gc",
-    "NonFiniteGuard": "callbacks.nonfinite_guard",
-    "Rollback": "callbacks.rollback",
-    "RunRecorder": "callbacks.run_recorder",
-    "SpeedMonitor": "callbacks.speed_monitor",
-    "SpikeGuard": "callbacks.spike_guard",
-    "StepCheckpoint": "callbacks.step_checkpoint",
-    "StepProgressBar": "callbacks.step_progress_bar",
-    "ValueClip": "callbacks.value_clip",
-    "WandbReporter": "callbacks.wandb_reporter",
-    "ZClip": "callbacks.zclip",
+    "AdaGC": "clipping.adagc",
+    "AGC": "clipping.agc",
+    "AutoClip": "clipping.auto_clip",
+    "DataWaitMonitor": "monitors.data_wait_monitor",
+    "DelayedCompile": "process.delayed_compile",
+    "DeviceMonitor": "monitors.device_monitor",
+    "ExactResume": "resume.exact_resume",
+    "GradClip": "clipping.grad_clip",
+    "GradMonitor": "monitors.grad_monitor",
+    "Heartbeat": "process.heartbeat",
+    "HoldSchedulers": "schedules.hold_schedulers",
+    "LossMonitor": "monitors.loss_monitor",
+    "LRSchedule": "schedules.lr_schedule",
+    "ManualGC": "process.manual_gc",
+    "NonFiniteGuard": "guards.nonfinite_guard",
+    "Rollback": "guards.rollback.callback",
+    "RunRecorder": "records.run_recorder",
+    "SpeedMonitor": "monitors.speed_monitor",
+    "SpikeGuard": "guards.spike_guard",
+    "StepCheckpoint": "resume.step_checkpoint",
+    "StepProgressBar": "monitors.step_progress_bar",
+    "ValueClip": "clipping.value_clip",
+    "WandbReporter": "records.wandb_reporter",
+    "ZClip": "clipping.zclip",
     "clip_grad_norm_": "core.functional",
     "grad_norm": "core.functional",
     "SyncedFSDPPrecision": "precision.fsdp",
@@ -62,32 +62,23 @@ if _TYPE_CHECKING:
     from .batch import concat_conditions as concat_conditions
     from .batch import expand_like as expand_like
     from .batch import to_model_input as to_model_input
-    from .callbacks.adagc import AdaGC as AdaGC
-    from .callbacks.agc import AGC as AGC
-    from .callbacks.auto_clip import AutoClip as AutoClip
-    from .callbacks.data_wait_monitor import DataWaitMonitor as DataWaitMonitor
-    from .callbacks.delayed_compile import DelayedCompile as DelayedCompile
-    from .callbacks.device_monitor import DeviceMonitor as DeviceMonitor
-    from .callbacks.exact_resume import ExactResume as ExactResume
-    from .callbacks.grad_clip import GradClip as GradClip
-    from .callbacks.grad_monitor import GradMonitor as GradMonitor
-    from .callbacks.heartbeat import Heartbeat as Heartbeat
-    from .callbacks.hold_schedulers import HoldSchedulers as HoldSchedulers
-    from .callbacks.loss_monitor import LossMonitor as LossMonitor
-    from .callbacks.lr_schedule import LRSchedule as LRSchedule
-    from .callbacks.manual_gc import ManualGC as ManualGC
-    from .callbacks.nonfinite_guard import NonFiniteGuard as NonFiniteGuard
-    from .callbacks.rollback import Rollback as Rollback
-    from .callbacks.run_recorder import RunRecorder as RunRecorder
-    from .callbacks.speed_monitor import SpeedMonitor as SpeedMonitor
-    from .callbacks.spike_guard import SpikeGuard as SpikeGuard
-    from .callbacks.step_checkpoint import StepCheckpoint as StepCheckpoint
-    from .callbacks.step_progress_bar import StepProgressBar as StepProgressBar
-    from .callbacks.value_clip import ValueClip as ValueClip
-    from .callbacks.wandb_reporter import WandbReporter as WandbReporter
-    from .callbacks.zclip import ZClip as ZClip
+    from .clipping.adagc import AdaGC as AdaGC
+    from .clipping.agc import AGC as AGC
+    from .clipping.auto_clip import AutoClip as AutoClip
+    from .clipping.grad_clip import GradClip as GradClip
+    from .clipping.value_clip import ValueClip as ValueClip
+    from .clipping.zclip import ZClip as ZClip
     from .core.functional import clip_grad_norm_ as clip_grad_norm_
     from .core.functional import grad_norm as grad_norm
+    from .guards.nonfinite_guard import NonFiniteGuard as NonFiniteGuard
+    from .guards.rollback.callback import Rollback as Rollback
+    from .guards.spike_guard import SpikeGuard as SpikeGuard
+    from .monitors.data_wait_monitor import DataWaitMonitor as DataWaitMonitor
+    from .monitors.device_monitor import DeviceMonitor as DeviceMonitor
+    from .monitors.grad_monitor import GradMonitor as GradMonitor
+    from .monitors.loss_monitor import LossMonitor as LossMonitor
+    from .monitors.speed_monitor import SpeedMonitor as SpeedMonitor
+    from .monitors.step_progress_bar import StepProgressBar as StepProgressBar
     from .precision.fsdp import SyncedFSDPPrecision as SyncedFSDPPrecision
     from .precision.master_weights import MasterWeightsPrecision as MasterWeightsPrecision
     from .precision.masters import fp32_state_dict as fp32_state_dict
@@ -98,7 +89,16 @@ if _TYPE_CHECKING:
     from .presets import recovery_callbacks as recovery_callbacks
     from .presets import speed_callbacks as speed_callbacks
     from .presets import wandb_callbacks as wandb_callbacks
+    from .process.delayed_compile import DelayedCompile as DelayedCompile
+    from .process.heartbeat import Heartbeat as Heartbeat
+    from .process.manual_gc import ManualGC as ManualGC
+    from .records.run_recorder import RunRecorder as RunRecorder
+    from .records.wandb_reporter import WandbReporter as WandbReporter
     from .report.run import load_run as load_run
+    from .resume.exact_resume import ExactResume as ExactResume
+    from .resume.step_checkpoint import StepCheckpoint as StepCheckpoint
+    from .schedules.hold_schedulers import HoldSchedulers as HoldSchedulers
+    from .schedules.lr_schedule import LRSchedule as LRSchedule
 
 
 def _load(package: str, name: str) -> object:

@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from .callbacks.data_wait_monitor import DataWaitMonitor
-from .callbacks.delayed_compile import DelayedCompile
-from .callbacks.device_monitor import DeviceMonitor
-from .callbacks.grad_clip import GradClip
-from .callbacks.grad_monitor import GradMonitor
-from .callbacks.heartbeat import Heartbeat
-from .callbacks.loss_monitor import LossMonitor
-from .callbacks.manual_gc import ManualGC
-from .callbacks.nonfinite_guard import NonFiniteGuard
-from .callbacks.rollback import Rollback
-from .callbacks.run_recorder import RunRecorder
-from .callbacks.speed_monitor import SpeedMonitor
-from .callbacks.spike_guard import SpikeGuard
-from .callbacks.wandb_reporter import WandbReporter
-from .runtime.framework import pl
+from .clipping.grad_clip import GradClip
+from .engine.framework import pl
+from .guards.nonfinite_guard import NonFiniteGuard
+from .guards.rollback.callback import Rollback
+from .guards.spike_guard import SpikeGuard
+from .monitors.data_wait_monitor import DataWaitMonitor
+from .monitors.device_monitor import DeviceMonitor
+from .monitors.grad_monitor import GradMonitor
+from .monitors.loss_monitor import LossMonitor
+from .monitors.speed_monitor import SpeedMonitor
+from .process.delayed_compile import DelayedCompile
+from .process.heartbeat import Heartbeat
+from .process.manual_gc import ManualGC
+from .records.run_recorder import RunRecorder
+from .records.wandb_reporter import WandbReporter
 
 
 def basic_callbacks(

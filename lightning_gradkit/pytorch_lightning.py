@@ -1,7 +1,7 @@
 """The whole kit for projects on ``import pytorch_lightning``.
 
 This module is a second package over the same source folder. Every import inside the kit is relative, so each
-file loads again under this name, where ``runtime.framework`` picks the other base classes.
+file loads again under this name, where ``engine.framework`` picks the other base classes.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..runtime.callback import callbacks_of
-from ..runtime.framework import check_import_name, pl
+from ..engine.callback import callbacks_of
+from ..engine.framework import check_import_name, pl
 from .callback import LossWeightLog
 from .ledger import CHECKPOINT_KEY, ledger_of
 

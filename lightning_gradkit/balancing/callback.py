@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..runtime import compat_balancing as compat
-from ..runtime.callback import KitCallback, Metrics
-from ..runtime.framework import pl
+from ..engine.callback import KitCallback, Metrics
+from ..engine.framework import pl
+from . import compat
 from .layer import LayerWatch
 from .ledger import CHECKPOINT_KEY, Ledger, ledger_of
 from .rules import Rule

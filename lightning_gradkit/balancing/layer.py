@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
-from ..runtime import compat_balancing as compat
+from . import compat
 
 
 def weight_of(layer: object) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.devices import read_scalars, wide_dtype
 from ..core.window import Window
-from ..runtime.callback import check_state_version
+from ..engine.callback import check_state_version
 from .layer import LayerWatch
 from .probe import Reading
 from .rules import Rule

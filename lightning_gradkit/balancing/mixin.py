@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime import compat_balancing as compat
+from . import compat
 from .attach import attach
 from .callback import Balanced
 from .layer import LayerWatch

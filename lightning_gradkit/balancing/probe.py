@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..core.compat import is_dtensor
 from ..core.devices import without_autocast
-from ..runtime import compat_balancing as compat
-from ..runtime.compat import active_scaler
-from ..runtime.framework import pl
+from ..engine.compat import active_scaler
+from ..engine.framework import pl
+from . import compat
 from .exchange import Exchange
 from .layer import LayerWatch
 from .reuse import Replay, find_cut

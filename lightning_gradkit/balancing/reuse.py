@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..runtime.compat_balancing import has_gradient_hooks
+from .compat import has_gradient_hooks
 
 _Edge = tuple[Any, int]
 

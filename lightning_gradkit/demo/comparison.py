@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..callbacks.step_progress_bar import StepProgressBar
 from ..core import arguments
+from ..engine.callback import KitCallback
+from ..engine.framework import pl
+from ..engine.incidents import Incident
+from ..monitors.step_progress_bar import StepProgressBar
 from ..presets import basic_callbacks, recovery_callbacks
 from ..report.run import load_run
-from ..runtime.callback import KitCallback
-from ..runtime.framework import pl
-from ..runtime.incidents import Incident
 from .data import loaders, read_text
 from .faults import FaultyTransformer
 

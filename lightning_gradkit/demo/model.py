@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..runtime.framework import pl
+from ..engine.framework import pl
 
 CONTEXT = 64
 

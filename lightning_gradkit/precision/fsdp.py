@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..core.functional import clip_grad_norm_
-from ..runtime.framework import pl
+from ..engine.framework import pl
 from .mixed import AutocastPrecision
 
 

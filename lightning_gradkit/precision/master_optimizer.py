@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 
 from ..core.compat import has_step_hooks
 from ..core.optimizers import parameters_of
-from ..runtime import compat_precision as compat
+from . import compat
 from .master_store import HALF, MasterStore
 from .masters import STORE_ATTRIBUTE, own_masters
 

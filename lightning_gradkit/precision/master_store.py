@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..core.compat import is_dtensor, local_shard
 from ..core.devices import is_host
-from ..runtime import compat_precision as compat
+from . import compat
 
 HALF = (torch.float16, torch.bfloat16)
 

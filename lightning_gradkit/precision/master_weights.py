@@ -15,8 +15,9 @@ from ..core import arguments
 from ..core.compat import is_dtensor, local_shard
 from ..core.names import without_wrappers
 from ..core.optimizers import parameters_of
-from ..runtime import compat, compat_precision
-from ..runtime.framework import pl
+from ..engine import compat
+from ..engine.framework import pl
+from . import compat as compat_precision
 from .accumulation import Accumulator
 from .master_optimizer import MasterOptimizer
 from .master_store import HALF, MasterStore, merge_

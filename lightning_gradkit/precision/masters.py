@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..core.compat import local_shard
 from ..core.names import without_wrappers
 from ..core.optimizers import parameters_of
-from ..runtime import compat_precision as compat
+from . import compat
 from .master_store import HALF, merge_
 
 STORE_ATTRIBUTE = "_gradkit_masters"  # on each optimizer that MasterWeightsPrecision has served

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..core import arguments
-from ..runtime.framework import pl
+from ..engine.framework import pl
 from .scaler import device_type
 from .scaling import ScaledPrecision, choose_scaler
 

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 
 from ..core.compat import is_dtensor
 from ..core.optimizers import parameters_of
-from ..runtime import compat_precision as compat
-from ..runtime.callback import KitCallback, callbacks_of
-from ..runtime.framework import pl
+from ..engine.callback import KitCallback, callbacks_of
+from ..engine.framework import pl
+from . import compat
 
 
 class Replicas:

@@ -13,7 +13,7 @@ from ..core import arguments
 from ..core.devices import is_host
 from ..core.gradients import as_real, by_device_and_dtype, local_gradients
 from ..core.optimizers import parameters_of
-from ..runtime import compat_precision as compat
+from . import compat
 
 
 def real_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -12,9 +12,10 @@ from ..core.compat import is_dtensor
 from ..core.functional import clip_grad_norm_
 from ..core.gradients import scale_
 from ..core.optimizers import parameters_of
-from ..runtime import compat, compat_precision
-from ..runtime.callback import KitCallback, Metrics, check_state_version
-from ..runtime.framework import check_import_name, pl
+from ..engine import compat
+from ..engine.callback import KitCallback, Metrics, check_state_version
+from ..engine.framework import check_import_name, pl
+from . import compat as compat_precision
 from .replicas import Replicas
 from .scaler import SyncedGradScaler, as_synced, real_gradients
 

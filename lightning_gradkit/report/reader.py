@@ -10,8 +10,8 @@ from typing import Any
 
 import fsspec
 
-from ..runtime import record
-from ..runtime.outages import tolerate_outage
+from ..engine import record_format as record
+from ..engine.outages import tolerate_outage
 
 log = logging.getLogger("lightning_gradkit")
 

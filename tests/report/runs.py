@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_gradkit.runtime.callback import KitCallback
+from lightning_gradkit.engine.callback import KitCallback
 
 
 class Regression(pl.LightningModule):

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
-from lightning_gradkit.runtime.callback import KitCallback
+from lightning_gradkit.engine.callback import KitCallback
 
 
 class Rows(pl.loggers.Logger):

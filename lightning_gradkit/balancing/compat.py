@@ -1,0 +1,163 @@
+"""The private parts of torch and Lightning that gradient probes need, each with its reason."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..engine.framework import pl
+
+
+def attached_trainer(module: nn.Module) -> pl.Trainer | None:
+    """The public property raises without a Trainer, and returns a stand-in under Fabric."""
+    trainer = getattr(module, "_trainer", None)
+    return trainer if isinstance(trainer, pl.Trainer) else None
+
+
+def strategy_mesh(trainer: pl.Trainer | None) -> Any:
+    """ModelParallelStrategy's mesh, or None. The public property raises before set-up."""
+    return None if trainer is None else getattr(trainer.strategy, "_device_mesh", None)
+
+
+def in_backward() -> bool:
+    """Whether this forward is the recomputation of an activation checkpoint. There is no public test."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """``register_hook`` has no public counterpart that lists hooks."""
+    return bool(tensor._backward_hooks)
+
+
+def holders_of(root: nn.Module, weight: Tensor) -> list[tuple[nn.Module, str]]:
+    """Where ``weight`` is stored. FSDP1 and weight_norm keep plain tensors, which no public method lists."""
+    return [
+        (module, name)
+        for module in root.modules()
+        for name, value in (*module._parameters.items(), *vars(module).items())
+        if value is weight
+    ]
+
+
+def send_to_parent(trainer: pl.Trainer, module: nn.Module, key: str, state: dict[str, Any]) -> None:
+    """In a spawned or forked rank, let ``state`` travel back with the weights.
+
+    The launcher returns only ``state_dict()``. Its metadata has room for more without a new key, and reaches
+    ``_load_from_state_dict`` in the parent. The hook ends with the process.
+    """
+    launchers = import_module(f"{pl.__name__}.strategies.launchers.multiprocessing")
+    if isinstance(trainer.strategy.launcher, launchers._MultiProcessingLauncher):
+        module._register_state_dict_hook(lambda _, __, ___, metadata: metadata.update({key: state}))
+
+
+def keep_compiled_buffers() -> Callable[[], None]:
+    """Stop compiled backwards from overwriting saved tensors, and return the way back.
+
+    A probe runs a backward twice, and torch has only this private switch for that. With the switch off torch
+    no longer notices graphs that were compiled with it on, so those are dropped.
+    """
+    config: Any = import_module("torch._functorch.config")
+    if not getattr(config, "donated_buffer", False):
+        return lambda: None
+    if import_module("torch._dynamo.convert_frame").output_codes.seen:
+        torch.compiler.reset()
+    config.donated_buffer = False
+    return lambda: setattr(config, "donated_buffer", True)
+
+
+class ShardedUnits:
+    """The FSDP1 and FSDP2 units of a model.
+
+    FSDP takes any backward for the real one. Its hooks gather the weights, which a probe needs too, but they
+    also move gradients, use up the prefetch order and mark the unit as done, after which FSDP1 silently trains
+    on wrong gradients. No public call runs a backward without that.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        loaded = dist.is_available() and dist.is_initialized() and "torch.distributed.fsdp" in sys.modules
+        modules: list[Any] = list(root.modules()) if loaded else []
+        self.fsdp1: list[Any] = [m for m in modules if isinstance(m, dist.fsdp.FullyShardedDataParallel)]
+        states = (m._get_fsdp_state() for m in modules if hasattr(type(m), "_get_fsdp_state"))
+        self._fsdp2 = list({id(state): state for state in states}.values())
+        # torch 2.4 has no explicit prefetching.
+        self._prefetches = any(hasattr(type(m), "set_modules_to_backward_prefetch") for m in modules)
+
+    def __bool__(self) -> bool:
+        return bool(self.fsdp1 or self._fsdp2)
+
+    def gathered(self, weight: Tensor) -> Tensor:
+        """The tensor that FSDP2 puts in the place of ``weight`` in a forward: the one in the graph."""
+        for group in self._groups():
+            for param in group.fsdp_params:
+                if getattr(param._module_info.module, param._module_info.param_name) is weight:
+                    return getattr(param, "_unsharded_param", weight)
+        return weight
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Let one backward gather weights, then leave every unit as its forward left it."""
+        with ExitStack() as undo:
+            for unit in self.fsdp1:
+                _shield_fsdp1(undo, unit)
+            for state in self._fsdp2:
+                _hold(undo, state, "_training_state")
+                if self._prefetches:
+                    _hold(undo, state, _states_to_backward_prefetch=[])
+            for context in {id(state._state_ctx): state._state_ctx for state in self._fsdp2}.values():
+                _hold(undo, context, "iter_forward_root", post_backward_final_callback_queued=True)
+            for group in self._groups():
+                _hold(undo, group, "_training_state", _post_forward_indices=[], reduce_grads=False)
+                if group.is_unsharded:  # as a root stays after its forward
+                    _hold(undo, group, reshard_after_backward=False)
+                undo.callback(_reshard_fsdp2, group, group._training_state)
+            yield
+
+    def _groups(self) -> Iterator[Any]:
+        for state in self._fsdp2:
+            if hasattr(state, "_fsdp_param_groups"):
+                yield from state._fsdp_param_groups
+            elif state._fsdp_param_group is not None:  # older releases have one group per unit
+                yield state._fsdp_param_group
+
+
+def _hold(undo: ExitStack, owner: Any, *kept: str, **replaced: Any) -> None:
+    """Put the named attributes back on exit. One that torch has renamed raises here."""
+    for name in (*kept, *replaced):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+    for name, value in replaced.items():
+        setattr(owner, name, value)
+
+
+def _shield_fsdp1(undo: ExitStack, unit: Any) -> None:
+    _hold(undo, unit, "training_state", backward_prefetch=None)
+    if hasattr(unit, "_post_backward_callback_queued"):  # only roots, and only after a forward
+        _hold(undo, unit, _post_backward_callback_queued=True)
+    handle = unit._handle
+    if handle is None:
+        return
+    _hold(undo, handle, "_training_state", "_needs_pre_backward_unshard")
+    undo.callback(setattr, handle, "_ran_pre_backward_hook", getattr(handle, "_ran_pre_backward_hook", False))
+    if handle.flat_param._tensors is not None:  # a frozen unit drops these views after a backward
+        _hold(undo, handle.flat_param, _tensors=list(handle.flat_param._tensors))
+    handle.prepare_gradient_for_backward = lambda: None
+    undo.callback(delattr, handle, "prepare_gradient_for_backward")
+    undo.callback(_reshard_fsdp1, unit, handle._training_state)
+
+
+def _reshard_fsdp1(unit: Any, before: Any) -> None:
+    handle, phases = unit._handle, type(before)
+    if handle._training_state not in (before, phases.BACKWARD_POST):
+        handle._training_state = phases.FORWARD
+        import_module("torch.distributed.fsdp._runtime_utils")._post_forward_reshard(unit, handle)
+
+
+def _reshard_fsdp2(group: Any, before: Any) -> None:
+    phases = type(before)
+    if group._training_state not in (before, phases.POST_BACKWARD):
+        group._training_state = phases.FORWARD
+        group.reshard()

@@ -1,1 +1,0 @@
-"""The callbacks, one job a file."""

@@ -1,0 +1,85 @@
+"""Adaptive gradient clipping (Brock et al. 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..core import arguments
+from ..core.compat import fsdp1_slices
+from ..core.names import check_patterns, matches
+from ..core.sharding import Layout
+from ..engine.framework import pl
+from ..engine.gradient_callback import GradientCallback
+from ..engine.layouts import check_whole_parameters
+from ..engine.step import GradientStep
+from .units import FlatUnits, Units, unit_norms
+
+
+class AGC(GradientCallback):
+    """Clip each unit's gradient to a fraction of that unit's weight norm, before any other clipping.
+
+    A unit is a slice along dimension 0, or a whole tensor of at most one dimension. Logs the same keys as
+    ``GradClip``.
+
+    Args:
+        clipping: The largest ratio of gradient norm to weight norm.
+        eps: The least that a weight norm counts as, so that units near zero can still move.
+        exclude: Names or patterns of modules and parameters to leave alone. The paper leaves out the classifier.
+
+    Example:
+        >>> trainer = L.Trainer(callbacks=[gk.AGC(0.01, exclude="head")])
+    """
+
+    clips = True
+    edit_order = 2
+
+    def __init__(
+        self,
+        clipping: float = 0.01,
+        eps: float = 1e-3,
+        exclude: str | Sequence[str] | None = None,
+        *,
+        optimizers: int | Sequence[int] | None = None,
+        log_every_n_steps: int | None = None,
+        rank_local: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(optimizers, log_every_n_steps, rank_local)
+        self.clipping = arguments.number("clipping", clipping, above=0)
+        self.eps = arguments.number("eps", eps, above=0)
+        self.exclude = arguments.patterns("exclude", exclude)
+        self._units: dict[int, tuple[Layout, dict[int, Units]]] = {}
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        check_whole_parameters(trainer, "AGC")
+        check_patterns("exclude", self.exclude, self.parameter_names(trainer))
+
+    def edit(self, step: GradientStep) -> bool:
+        gradients = dict(zip(step.positions, step.gradients, strict=True))
+        # A rank with no gradient still has its share of the weights to give.
+        units = {place: each for place, each in self._units_of(step).items() if place in gradients or each.groups}
+        if units:
+            norms = unit_norms(list(units.values()), [gradients.get(place) for place in units], step.layout.device)
+            weight, gradient = torch.cat(norms, dim=1)
+            limit = self.clipping * weight.clamp_min(self.eps)
+            factors = (limit / gradient.clamp_min(1e-6)).where((gradient >= limit) & gradient.isfinite(), 1.0)
+            for place, own in zip(units, factors.split([each.shape[1] for each in norms]), strict=True):
+                if place in gradients:
+                    units[place].scale_(gradients[place], own)
+        return True
+
+    def _units_of(self, step: GradientStep) -> dict[int, Units]:
+        layout, index = step.layout, step.optimizer_index
+        if index not in self._units or self._units[index][0] is not layout:
+            assert step.trainer.strategy.model is not None
+            flat = fsdp1_slices(step.trainer.strategy.model)
+            units = {
+                place: FlatUnits(parameter, *flat[id(parameter)]) if id(parameter) in flat else Units(parameter)
+                for place, (parameter, name) in enumerate(zip(layout.parameters, layout.local_names, strict=True))
+                if not matches(name, self.exclude)
+            }
+            self._units[index] = layout, units
+        return self._units[index][1]
+
+    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        self._units = {}

@@ -1,0 +1,44 @@
+"""Clipping to a percentile of the norms so far (Seetharaman et al. 2020)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..core import arguments
+from ..core.gradients import clip_factor
+from ..engine.step import GradientStep
+from .adaptive import AdaptiveClipper, State
+
+
+class AutoClip(AdaptiveClipper):
+    """Add the norm to the history, then clip to a percentile of it. Logs the same keys as ``GradClip``.
+
+    Args:
+        percentile: From 0 to 100, interpolated linearly.
+        history_size: How many of the latest norms count, up to a million.
+    """
+
+    def __init__(
+        self,
+        percentile: float = 10.0,
+        history_size: int = 10_000,
+        *,
+        optimizers: int | Sequence[int] | None = None,
+        log_every_n_steps: int | None = None,
+        rank_local: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(optimizers, log_every_n_steps, rank_local)
+        self.percentile = arguments.number("percentile", percentile, at_least=0, at_most=100)
+        self.history_size = arguments.integer("history_size", history_size, at_most=1_000_000)
+
+    def fit_state(self, state: State, step: GradientStep) -> State:
+        # The host does not know whether this norm will count, so it makes room. NaN is an empty place.
+        room = step.edited.present.new_full((1,), math.nan)
+        return {"history": torch.cat([room, *state.values()])[-self.history_size :]}
+
+    def advance(self, state: State, step: GradientStep) -> tuple[Tensor, State]:
+        norm = step.edited.total()
+        history = torch.cat([state["history"][1:], norm[None]])
+        return clip_factor(norm, history.nanquantile(self.percentile / 100)), {"history": history}

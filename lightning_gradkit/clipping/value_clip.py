@@ -1,0 +1,43 @@
+"""Clipping entry by entry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..core import arguments
+from ..core.gradients import as_real, by_device_and_dtype
+from ..engine.gradient_callback import GradientCallback
+from ..engine.step import GradientStep
+
+
+class ValueClip(GradientCallback):
+    """Clamp every gradient entry to ``[-max_value, max_value]``, before any clipping by norm.
+
+    A complex entry's two parts are clamped separately. As in torch, inf is clamped and NaN stays; both count
+    in ``grad/nonfinite``. Logs the same keys as ``GradClip``.
+    """
+
+    clips = True
+    edit_order = 1
+
+    def __init__(
+        self,
+        max_value: float,
+        *,
+        optimizers: int | Sequence[int] | None = None,
+        log_every_n_steps: int | None = None,
+        rank_local: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(optimizers, log_every_n_steps, rank_local)
+        self.max_value = arguments.number("max_value", max_value, above=0)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"max_value": self.max_value}
+
+    def edit(self, step: GradientStep) -> bool:
+        for group in by_device_and_dtype(as_real(step.gradients)):
+            limit = min(self.max_value, torch.finfo(group[0].dtype).max)
+            torch._foreach_clamp_min_(group, -limit)
+            torch._foreach_clamp_max_(group, limit)
+        return True

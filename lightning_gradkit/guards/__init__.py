@@ -1,0 +1,1 @@
+"""Callbacks that keep bad steps away from the weights."""

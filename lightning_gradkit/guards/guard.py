@@ -1,0 +1,194 @@
+"""The base of the callbacks that skip steps, and the incidents by which they explain themselves."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+
+from ..core import arguments
+from ..core.names import short_list
+from ..core.norms import combine
+from ..engine.framework import pl
+from ..engine.gradient_callback import GradientCallback
+from ..engine.layouts import has_ranks
+from ..engine.step import GradientStep
+from .evidence import Evidence
+
+_LAYERS_NAMED = 3
+_PARAMETERS_RECORDED = 50
+
+
+class Guard(GradientCallback):
+    """A gradient callback that judges on the host and reports what it did through ``flag``."""
+
+    guards = True
+    nonfinite_rank: ClassVar[int] = 1  # of the guards on an optimizer, the lowest deals with non-finite steps
+    policy = "skip"
+    max_consecutive = 25
+
+    def __init__(
+        self,
+        optimizers: int | Sequence[int] | None,
+        log_every_n_steps: int | None,
+        rank_local: str | Sequence[str] | None,
+        restore_buffers: bool = True,
+        save_batches: bool | str | Path = False,
+        locate: bool = False,
+    ) -> None:
+        super().__init__(optimizers, log_every_n_steps, rank_local)
+        self.restore_buffers = arguments.flag("restore_buffers", restore_buffers)
+        self._evidence = Evidence(save_batches, arguments.flag("locate", locate))
+        self._in_a_row: dict[int, int] = {}
+        self._flagged: list[tuple[GradientStep, str, str, dict[str, Any], type[Exception] | None]] = []
+
+    def reset(self) -> None:
+        self._in_a_row = {}
+
+    def save_statistics(self) -> Any:
+        return {"in_a_row": dict(self._in_a_row)}
+
+    def load_statistics(self, statistics: Any) -> None:
+        self._in_a_row = dict(statistics["in_a_row"])
+
+    def save_state(self) -> dict[str, Any]:
+        return self.save_statistics()
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.load_statistics(state)
+
+    def judge(self, step: GradientStep) -> bool:
+        """Deal with a non-finite step, unless another guard does."""
+        index = step.optimizer_index
+        if step.finite:
+            self._in_a_row[index] = 0
+            return False
+        if min(self._guards(index), key=lambda guard: guard.nonfinite_rank) is not self:
+            return False
+        if step.is_scale_search:
+            return True
+        count = self._in_a_row[index] = self._in_a_row.get(index, 0) + 1
+        bad = (~step.before.per_tensor[2.0].isfinite()).nonzero().flatten().tolist()
+        names = [step.layout.names[slot] for slot in bad]
+        zeroes = self.policy == "zero" and step.scaler is None and count < self.max_consecutive
+        stops = self.policy == "raise" or count >= self.max_consecutive
+        if self.policy == "raise":
+            action = "Use NonFiniteGuard(policy='skip') to train on past such steps."
+        elif stops:
+            action = (
+                f"That makes {count} steps in a row, so training stops. Check the data, the loss and the "
+                "learning rate; NonFiniteGuard(locate=True) names the module, and max_consecutive sets this limit."
+            )
+        else:
+            action = "The bad entries were set to zero." if zeroes else "The step was skipped."
+        message = f"Non-finite gradients in {short_list(names)}. {action}"
+        error = FloatingPointError if stops else None
+        self.flag(step, "nonfinite", message, error, parameters=names[:_PARAMETERS_RECORDED])
+        return not zeroes
+
+    def _guards(self, index: int | None = None) -> list["Guard"]:
+        guards = [member for member in self.shared.members if isinstance(member, Guard)]
+        return [guard for guard in guards if index is None or guard.covers(index)]
+
+    def _evidence_for(self, step: GradientStep, kind: str) -> list[Evidence]:
+        """Only one guard reports a non-finite step, so it does what any of them was asked for."""
+        others = self._guards(step.optimizer_index) if kind == "nonfinite" else []
+        return [guard._evidence for guard in (self, *others)]
+
+    def rate_in_effect(self, step: GradientStep) -> float:
+        return step.learning_rate
+
+    def describe(self, step: GradientStep) -> dict[str, Any]:
+        """The details that every gradient incident has."""
+        details: dict[str, Any] = {
+            "optimizer": step.optimizer_index,
+            "loss": step.loss,
+            "norm": step.total_norm().item(),
+            "lr": min(guard.rate_in_effect(step) for guard in self._guards(step.optimizer_index)),
+        }
+        norms, usual = step.before.per_tensor[2.0], self.shared.tallies[step.optimizer_index].usual()
+        if usual is None or usual.shape != norms.shape:
+            growth = norms.where(~norms.isfinite(), 0)
+        else:
+            details["usual_norm"] = level = combine(usual, 2.0).item()
+            growth = norms / (usual + 1e-3 * level + 1e-30)  # a tensor near zero must not win on noise
+        ranked = growth.nan_to_num(math.inf, math.inf).sort(descending=True, stable=True)
+        top = zip(ranked.indices[:_LAYERS_NAMED].tolist(), ranked.values.tolist(), strict=False)
+        details["layers"] = {step.layout.names[slot]: ratio for slot, ratio in top if ratio > 1}
+        return {name: value for name, value in details.items() if value is not None}
+
+    def flag(
+        self, step: GradientStep, kind: str, message: str, stop: type[Exception] | None = None, **details: Any
+    ) -> None:
+        """Report this step, and then raise ``stop`` if given. All ranks must call it together."""
+        details = self.describe(step) | details
+        if kind in ("spike", "rollback") and step.finite and details["layers"]:
+            grown = ", ".join(f"{name} ({ratio:.3g}x)" for name, ratio in details["layers"].items())
+            message += f" The gradients grew most in {grown}."
+        self._flagged.append((step, kind, message, details, stop))
+        if self._locator(step, kind) is None:  # a replay has to wait until the batch is over
+            step.error = self._deliver(step.trainer) or step.error
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        self._evidence.remember(trainer, batch, batch_idx)
+
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.shared.end_batch()
+        for guard in self._guards():  # before any of them forgets the batch or rolls back
+            if error := guard._deliver(trainer):
+                raise error
+        if self.shared.steps:
+            self._evidence.forget()
+
+    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        self._flagged = []
+        self._evidence.forget()
+        self._evidence.saved = 0
+
+    def _locator(self, step: GradientStep, kind: str) -> Evidence | None:
+        return next((each for each in self._evidence_for(step, kind) if each.locate and kind == "nonfinite"), None)
+
+    def _deliver(self, trainer: pl.Trainer) -> Exception | None:
+        while self._flagged:
+            step, kind, message, details, stop = self._flagged.pop(0)
+            source = None
+            if (locator := self._locator(step, kind)) is not None:
+                with self.shared.paused():
+                    source = locator.replay(trainer)
+            rank = 0
+            if has_ranks(trainer):
+                rank, details["loss"], source = _rank_at_fault(step, source)
+            if source is not None:
+                details["module"], where = source
+                message += f" {where}"
+            elif locator is not None:
+                message += " On a second run of the batch, no module had a non-finite output or gradient."
+            keeper = next((each for each in self._evidence_for(step, kind) if each.saves), self._evidence)
+            if (path := keeper.save(trainer, rank)) is not None:
+                details["batch_path"] = path
+                message += f" The batch is saved in {path}."
+            self.report(trainer, kind, message, rank=rank, **details)
+            if stop is not None:
+                return stop(message)
+        return None
+
+
+def _rank_at_fault(
+    step: GradientStep, source: tuple[str, str] | None
+) -> tuple[int, float | None, tuple[str, str] | None]:
+    """The rank with the worst loss, and what it saw. A collective, but only on a step that went wrong."""
+    seen: list[Any] = [None] * step.trainer.world_size
+    dist.all_gather_object(seen, (None if step.own_loss is None else float(step.own_loss), source))
+
+    def badness(rank: int) -> tuple[bool, bool, float]:
+        loss, found = seen[rank]
+        broken = loss is not None and not math.isfinite(loss)
+        return broken, found is not None, 0.0 if broken else -math.inf if loss is None else loss
+
+    rank = max(range(len(seen)), key=badness)
+    loss, found = seen[rank]
+    return rank, loss, found

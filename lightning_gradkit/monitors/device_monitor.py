@@ -1,0 +1,105 @@
+"""Memory of the host and the GPU, and the GPU's sensors."""
+
+import math
+import multiprocessing
+import time
+from contextlib import ExitStack, suppress
+
+import psutil
+import torch
+
+from ..engine.callback import KitCallback, Metrics
+from ..engine.framework import pl
+from .nvml import GpuSensors
+from .rank_reports import gather_reports
+
+_GIB = 2**30
+
+
+def _own_memory(pid: int) -> int:
+    """Without the pages that a forked worker shares with its parent, where the system tells them apart."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        with suppress(psutil.AccessDenied):
+            return process.memory_full_info().uss
+        with suppress(psutil.AccessDenied):
+            return process.memory_info().rss
+    return 0
+
+
+class DeviceMonitor(KitCallback):
+    """Log memory and GPU readings at each log step.
+
+    With several ranks a key holds their mean, and the same key with ``_min`` and ``_max`` their range.
+
+    ================================ ==============================================================
+    ``device/process_memory_gib``    resident memory of the training process
+    ``device/workers_memory_gib``    what its loader workers add to that, while there are any
+    ``device/system_memory_percent`` memory in use on the machine
+    ``device/peak_allocated_gib``    CUDA: the peak in tensors, since the start or the user's last reset
+    ``device/peak_reserved_gib``     CUDA: the peak held by the allocator, likewise
+    ``device/utilization_percent``   NVML
+    ``device/temperature_celsius``   NVML
+    ``device/power_watts``           NVML
+    ``device/clock_mhz``             NVML: the clock of the streaming multiprocessors
+    ================================ ==============================================================
+
+    Args:
+        log_every_n_steps: The Trainer's by default.
+
+    Attributes:
+        rank_table: On rank 0, the latest readings, each with one value per rank.
+    """
+
+    def __init__(self, *, log_every_n_steps: int | None = None) -> None:
+        super().__init__(log_every_n_steps)
+        self.rank_table: dict[str, list[float]] = {}
+        self._undo = ExitStack()
+        self._sensors: GpuSensors | None = None
+        self._workers: set[int] = set()
+        self._workers_memory, self._workers_due = 0, 0.0
+
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.rank_table, self._workers = {}, set()
+        if trainer.strategy.root_device.type == "cuda" and torch.version.hip is None:
+            self._sensors = GpuSensors(trainer.strategy.root_device, self._undo)
+
+    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        self._sensors = None
+        self._undo.close()
+
+    def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        reports = gather_reports(trainer, self._read(trainer.strategy.root_device), across_ranks)
+        if len(reports) < trainer.world_size:  # one rank's reading would pass for the mean
+            return {}
+        names = list(dict.fromkeys(name for report in reports for name in report))
+        if trainer.is_global_zero:
+            self.rank_table = {name: [report.get(name, math.nan) for report in reports] for name in names}
+        row = {}
+        for name in names:
+            values = [report[name] for report in reports if name in report]
+            row[f"device/{name}"] = sum(values) / len(values)
+            if len(reports) > 1:
+                row[f"device/{name}_min"], row[f"device/{name}_max"] = min(values), max(values)
+        return row
+
+    def _read(self, device: torch.device) -> dict[str, float]:
+        values = {}
+        with suppress(psutil.Error, OSError):  # some sandboxes hide /proc
+            values["process_memory_gib"] = psutil.Process().memory_info().rss / _GIB
+            values["system_memory_percent"] = psutil.virtual_memory().percent
+            values.update(self._read_workers())
+        if device.type == "cuda":
+            values["peak_allocated_gib"] = torch.cuda.max_memory_allocated(device) / _GIB
+            values["peak_reserved_gib"] = torch.cuda.max_memory_reserved(device) / _GIB
+        return values if self._sensors is None else {**values, **self._sensors.read()}
+
+    def _read_workers(self) -> dict[str, float]:
+        # Not psutil's children: those of rank 0 include the other ranks, and a forkserver's are not ours.
+        workers = {child.pid for child in multiprocessing.active_children() if child.pid}
+        start = time.monotonic()
+        if workers != self._workers or start >= self._workers_due:
+            self._workers, self._workers_memory = workers, sum(map(_own_memory, workers))
+            # The kernel walks all their pages for this. Keep it to a hundredth of the run.
+            self._workers_due = start + 100 * (time.monotonic() - start)
+        return {"workers_memory_gib": self._workers_memory / _GIB} if workers else {}

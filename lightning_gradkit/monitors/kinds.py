@@ -1,0 +1,95 @@
+"""Sorts batches into the kinds that a user's function names, and finds each kind's gradient norms."""
+
+import enum
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Size, Tensor
+from torch.optim import LBFGS
+
+from ..engine import compat
+from ..engine.callback import Metrics, callbacks_of
+from ..engine.framework import pl
+from ..engine.gradient_callback import GradientCallback, steps_of_batch
+
+MAX_KINDS = 64
+
+
+class _NormsByKind(GradientCallback):
+    """Has the norms measured where no other callback does. It logs and saves nothing."""
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.optimizers = [i for i, o in enumerate(trainer.optimizers) if not isinstance(o, LBFGS)]
+        self.shared = callbacks_of(trainer, GradientCallback)[0].shared
+        super().on_fit_start(trainer, pl_module)
+
+    def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+def ask_for_norms(trainer: Any, pl_module: pl.LightningModule, undo: ExitStack) -> None:
+    """Call during ``setup``. The request holds until ``undo`` closes."""
+    others = callbacks_of(trainer, GradientCallback)
+    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+        warnings.warn("DeepSpeed keeps its gradients to itself: group_by splits the losses only.", stacklevel=2)
+    elif not any(c.measures and c.optimizers is None for c in others):
+        probe = _NormsByKind()
+        # Behind the others, whose pass it joins.
+        place = trainer.callbacks.index(others[-1]) + 1 if others else 0
+        trainer.callbacks = [*trainer.callbacks[:place], probe, *trainer.callbacks[place:]]
+        undo.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not probe]))
+        probe.setup(trainer, pl_module, "fit")
+
+
+def _label(value: Any) -> str | None:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Size):
+        return "x".join(map(str, value)) or "scalar"
+    if isinstance(value, tuple) and len({type(item) for item in value}) > 1:  # one kind in parts: ("image", 256)
+        return "_".join(str(_label(item)) for item in value)
+    if isinstance(value, (list, tuple)):  # one per sample, as the default collate function leaves them
+        labels = {_label(item) for item in value}
+        return "mixed" if len(labels) > 1 else next(iter(labels), None)
+    if value is None:
+        return None
+    return str(value.name if isinstance(value, enum.Enum) else value).replace("/", "_")
+
+
+class Kinds:
+    def __init__(self, group_by: Callable[[Any], Any]) -> None:
+        self.group_by = group_by
+        self._known: set[str] = set()
+        self._in_step: Counter[str] = Counter()
+
+    def of(self, batch: Any) -> str | None:
+        kind = None if batch is None else _label(self.group_by(batch))
+        if kind is None or kind in self._known:
+            return kind
+        if len(self._known) < MAX_KINDS:
+            self._known.add(kind)
+            return kind
+        if "other" not in self._known:
+            self._known.add("other")
+            warnings.warn(f"group_by gave over {MAX_KINDS} kinds. Further ones count as 'other'.", stacklevel=2)
+        return "other"
+
+    def norms(self, trainer: pl.Trainer, kind: str | None) -> Iterator[tuple[str, Tensor, int]]:
+        """After each batch: (key, norm, batches) for every kind that fed a step which this batch ends."""
+        if kind is not None:
+            self._in_step[kind] += 1
+        if compat.is_accumulating(trainer):
+            return
+        fed, self._in_step = self._in_step, Counter()
+        for step in steps_of_batch(trainer):
+            if step.measured and step.has_gradients:
+                orders = step.before.per_tensor
+                norm = step.total_norm(2.0 if 2.0 in orders else next(iter(orders)))
+                for name, batches in fed.items():
+                    yield f"grad/{step.key_infix}kind/{name}/norm", norm, batches

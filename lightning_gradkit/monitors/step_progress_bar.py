@@ -1,0 +1,163 @@
+"""Lightning's tqdm bar with the numbers that one watches during training."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import arguments
+from ..core.devices import read_scalars
+from ..engine.callback import callbacks_of, check_state_version
+from ..engine.framework import check_import_name, pl
+from ..engine.gradient_callback import GradientCallback
+from ..engine.losses import batch_loss
+from ..engine.step import GradientStep
+
+_VERSION = 1
+
+
+class _BarFeed(GradientCallback):
+    """Takes the norm from the shared pass, or measures it on just the steps that the bar will show."""
+
+    measures = False
+
+    def __init__(self, refresh_rate: int) -> None:
+        super().__init__()
+        self.refresh_rate = refresh_rate
+        self.norms: dict[int, Tensor] = {}
+        self.skipped: Tensor | int = 0
+
+    def observe(self, step: GradientStep) -> None:
+        if step.measured:
+            order = min(step.before.per_tensor, key=lambda p: p != 2)
+            self.norms[step.optimizer_index] = step.total_norm(order)
+        elif self._is_shown(step.trainer) and (step.has_gradients or step.layout.spread):
+            norms = step.layout.measure(step.positions, step.gradients, [2.0])
+            self.norms[step.optimizer_index] = norms.total(2.0)
+        if step.vetoed:
+            self.skipped = self.skipped + 1
+        elif step.scaler is not None and step.has_gradients:
+            count = self.skipped.to(step.skipped.device) if isinstance(self.skipped, Tensor) else self.skipped
+            self.skipped = count + step.skipped.to(torch.int64)
+
+    def _is_shown(self, trainer: pl.Trainer) -> bool:
+        """The same on all ranks, as measuring may take a collective."""
+        if not self.refresh_rate:
+            return False
+        index, rate = trainer.fit_loop.batch_idx, self.refresh_rate
+        ends = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
+        manual = not trainer.lightning_module.automatic_optimization  # its next step may come at any time
+        return ends or manual or (index + trainer.accumulate_grad_batches) // rate > index // rate
+
+
+class StepProgressBar(pl.callbacks.TQDMProgressBar):
+    """Show "Epoch i/N", the loss, the learning rate, the gradient norm before clipping and the skipped steps.
+
+    The numbers stay on the device until the bar refreshes, and then cross in one transfer. The loss is rank
+    0's, on the latest batch. With several optimizers, the keys are ``lr0``, ``grad_norm0`` and so on.
+
+    Args:
+        refresh_rate: The batches between two refreshes. 0 hides the bar.
+        process_position: The lines by which to move the bar down.
+        leave: Keep each epoch's finished bar.
+    """
+
+    def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
+        self.leave = arguments.flag("leave", leave)
+        super().__init__(
+            arguments.integer("refresh_rate", refresh_rate, at_least=0),
+            arguments.integer("process_position", process_position, at_least=0),
+            self.leave,
+        )
+        self._feed = _BarFeed(self.refresh_rate)
+        self._loss: Tensor | None = None
+        self._placed = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _VERSION, "skipped": int(self._feed.skipped)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_state_version(type(self).__name__, state_dict, _VERSION)
+        self._feed.skipped = state_dict["skipped"]
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        check_import_name(trainer)
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit":
+            return
+        self._loss, self._placed, self._feed.norms = None, False, {}
+        if trainer.global_step == 0:
+            self._feed.skipped = 0
+        if callbacks_of(trainer, _BarFeed) or isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+            return
+        # After the other gradient callbacks, some of which have already chosen the first to share with.
+        callbacks = list(trainer.callbacks)  # type: ignore[attr-defined]
+        earlier = [i for i, each in enumerate(callbacks) if isinstance(each, GradientCallback)]
+        callbacks.insert(earlier[-1] + 1 if earlier else 0, self._feed)
+        trainer.callbacks = callbacks  # type: ignore[attr-defined]
+        self._feed.setup(trainer, pl_module, stage)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+        epochs: Any = trainer.fit_loop.epoch_progress.current
+        repeated = epochs.started == epochs.ready  # ExactResume calls this hook in the middle of an epoch
+        if self.leave and self._placed:
+            self.train_progress_bar = self.init_train_tqdm()
+        self._place(trainer, trainer.fit_loop.batch_idx + 1 if repeated else 0)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._placed:  # Lightning resumes inside an epoch without on_train_epoch_start
+            self._place(trainer, batch_idx)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.is_enabled:
+            self._loss = batch_loss(trainer, outputs)
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def get_metrics(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> dict[str, Any]:
+        theirs = super().get_metrics(trainer, pl_module)
+        if trainer.state.fn != "fit" or not self.is_enabled:
+            return theirs
+        values: dict[str, Tensor | float] = {} if self._loss is None else {"loss": self._loss}
+        for index, optimizer in enumerate(trainer.optimizers):
+            suffix = index if len(trainer.optimizers) > 1 else ""
+            if optimizer.param_groups[0].get("lr") is not None:
+                values[f"lr{suffix}"] = optimizer.param_groups[0]["lr"]
+            if index in self._feed.norms:
+                values[f"grad_norm{suffix}"] = self._feed.norms[index]
+        if callbacks_of(trainer, _BarFeed):
+            values["skipped"] = self._feed.skipped
+        ours = dict(zip(values, read_scalars(list(values.values())), strict=True))
+        # Lightning pads a NaN to "nan.0".
+        shown: dict[str, Any] = {key: value if math.isfinite(value) else str(value) for key, value in ours.items()}
+        if "skipped" in ours:
+            shown["skipped"] = int(ours["skipped"])
+        return {**shown, **theirs}
+
+    def _place(self, trainer: pl.Trainer, done: int) -> None:
+        batches, epochs = _lengths(trainer, done)
+        bar, total = self.train_progress_bar, None if math.isinf(batches) else int(batches)
+        of = "" if math.isinf(epochs) else f"/{int(epochs)}"
+        bar.set_description(f"Epoch {trainer.current_epoch + 1}{of}", refresh=False)
+        bar.total = total
+        bar.reset(total)  # a notebook's widget learns its length only here
+        bar.initial = bar.n = bar.last_print_n = done  # so that the rate counts this process's batches only
+        bar.refresh()
+        self._placed = True
+
+
+def _lengths(trainer: pl.Trainer, done: int) -> tuple[float, float]:
+    """The batches of this epoch and the epochs of the run, where ``max_steps`` may end either early."""
+    batches, group = trainer.num_training_batches, trainer.accumulate_grad_batches
+    epochs = math.inf if trainer.max_epochs is None or trainer.max_epochs < 0 else trainer.max_epochs
+    if trainer.max_steps < 0:
+        return batches, epochs
+    left = math.ceil((trainer.max_steps - trainer.global_step) / max(1, len(trainer.optimizers)))
+    updates = done // group + left  # counted from this epoch's start
+    if not math.isinf(batches):
+        epochs = min(epochs, trainer.current_epoch + math.ceil(updates / math.ceil(batches / group)))
+    return min(batches, updates * group), epochs

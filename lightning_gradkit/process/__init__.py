@@ -1,0 +1,1 @@
+"""Callbacks that look after the training process itself."""

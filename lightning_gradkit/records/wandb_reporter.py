@@ -1,0 +1,173 @@
+"""Adds axes, summaries, tables, alerts and job information to a Weights & Biases run."""
+
+import math
+import re
+import threading
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+from ..core import arguments
+from ..engine import compat
+from ..engine import record_format as record
+from ..engine.callback import KitCallback
+from ..engine.framework import pl
+from ..engine.incidents import Incident
+from ..engine.job import describe_job, is_interruption, rank_table
+from ..engine.outages import tolerate_outage
+from .compat import logged_key
+
+_STEP_KEY = "trainer/global_step"
+_SUMMARIES = {
+    r"loss/(mean|validation)": "min,last",
+    r"loss/max|grad/(opt\d+/)?norm_max|data/wait_max_seconds": "max,last",
+    r"speed/.*|data/wait_(seconds|share)|grad/(opt\d+/)?clip_rate": "mean,last",
+}
+_INCIDENT_COLUMNS = ["step", "epoch", "batch_idx", "rank", "kind", "message", "details"]
+_TABLE_ROWS = 500
+_ALERT_TITLE_LENGTH, _ALERT_TEXT_LENGTH = 64, 4000  # W&B refuses longer ones
+
+
+class WandbReporter(KitCallback):
+    """Complete the run of the Trainer's ``WandbLogger``, which already receives the kit's rows.
+
+    Charts use Lightning's step and not W&B's own counter, which cannot go back: so steps replayed after a
+    resume are kept.
+
+    ====================================  ====================================================
+    ``incidents/table``                   the latest 500 incidents
+    ``ranks/table``                       the monitors' latest values, one row per rank
+    ``incidents/total``, ``/<kind>``      counts, in the summary
+    ``job/<name>``                        versions, world size and SLURM ids, in the config
+    ====================================  ====================================================
+
+    Args:
+        alerts: Whether incidents and a failure of the run raise W&B alerts.
+        alert_seconds: Least time between two alerts of one kind.
+        table_seconds: Least time between two uploads of the tables. They are also sent when training ends.
+    """
+
+    def __init__(self, *, alerts: bool = True, alert_seconds: float = 300.0, table_seconds: float = 300.0) -> None:
+        super().__init__()
+        self.alerts = arguments.flag("alerts", alerts)
+        self.alert_seconds = arguments.number("alert_seconds", alert_seconds, at_least=0)
+        self.table_seconds = arguments.number("table_seconds", table_seconds, at_least=0)
+        self._logger: pl.loggers.WandbLogger | None = None
+        self._lock = threading.Lock()  # a stall is reported from another thread
+        self._seen_keys: set[str] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        self._incidents: deque[list[Any]] = deque(maxlen=_TABLE_ROWS)
+        self._counts: Counter[str] = Counter()
+        self._alert_times: dict[str, float] = {}
+        self._table_time = -math.inf
+        self._sent_tables: dict[str, list[list[Any]]] = {}
+
+    def save_state(self) -> dict[str, Any]:
+        with self._lock:
+            return {"incidents": list(self._incidents), "counts": dict(self._counts)}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._incidents = deque(state["incidents"], maxlen=_TABLE_ROWS)
+        self._counts = Counter(state["counts"])
+
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        self._logger = next((each for each in trainer.loggers if isinstance(each, pl.loggers.WandbLogger)), None)
+        if self._logger is None:
+            warnings.warn(
+                "WandbReporter has nowhere to report, because the Trainer has no WandbLogger. Pass "
+                "logger=WandbLogger(...), or remove the callback.",
+                stacklevel=2,
+            )
+            return
+        self._seen_keys, self._sent_tables = set(), {}
+        with tolerate_outage("W&B"):
+            run = self._logger.experiment
+            # WandbLogger sets this axis only on a run that it started itself.
+            if not run.settings.sync_tensorboard:
+                run.define_metric(_STEP_KEY)
+                run.define_metric("*", step_metric=_STEP_KEY, step_sync=True)
+            job = {f"job/{name}": value for name, value in describe_job(trainer).items()}
+            run.config.update(job, allow_val_change=True)
+
+    def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
+        if self._logger is None:
+            return
+        with tolerate_outage("W&B"):
+            for key in row.keys() - self._seen_keys:
+                self._seen_keys.add(key)
+                self._define_summary(self._logger, key)
+            if time.monotonic() - self._table_time >= self.table_seconds:
+                self._send_tables(self._logger, trainer, step)
+
+    def write_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+        if (logger := self._logger) is None:
+            return
+        cells = {**vars(incident), "details": record.encode(incident.details).decode().strip()}
+        with self._lock:
+            self._incidents.append([cells[column] for column in _INCIDENT_COLUMNS])
+            self._counts[incident.kind] += 1
+            count = self._counts[incident.kind]
+        text = f"Step {incident.step}, rank {incident.rank}: {incident.message} ({count} of this kind so far.)"
+        self._alert(logger, incident.kind, text, "WARN")
+
+    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        logger, self._logger = self._logger, None
+        if logger is None:
+            return
+        step = compat.logger_step(trainer)
+        if exception is not None and not is_interruption(exception):
+            self._alert(logger, "failure", f"Step {step}: {type(exception).__name__}: {exception}", "ERROR")
+        with tolerate_outage("W&B"):
+            self._send_tables(logger, trainer, max(step - 1, 0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_logger": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    @staticmethod
+    def _define_summary(logger: pl.loggers.WandbLogger, key: str) -> None:
+        run = logger.experiment
+        axis = None if run.settings.sync_tensorboard else _STEP_KEY
+        for pattern, summary in _SUMMARIES.items():
+            if re.fullmatch(pattern, key):
+                run.define_metric(logged_key(logger, key), step_metric=axis, summary=summary)
+
+    def _alert(self, logger: pl.loggers.WandbLogger, kind: str, text: str, level: str) -> None:
+        now = time.monotonic()
+        if not self.alerts or now - self._alert_times.get(kind, -math.inf) < self.alert_seconds:
+            return
+        self._alert_times[kind] = now
+        with tolerate_outage("W&B"):
+            logger.experiment.alert(
+                title=f"gradkit: {kind}"[:_ALERT_TITLE_LENGTH],
+                text=text[:_ALERT_TEXT_LENGTH],
+                level=level,
+                wait_duration=self.alert_seconds,
+            )
+
+    def _send_tables(self, logger: pl.loggers.WandbLogger, trainer: pl.Trainer, step: int) -> None:
+        """Each table costs W&B an artifact, so only changed ones go."""
+        self._table_time = time.monotonic()
+        with self._lock:
+            incidents, counts = list(self._incidents), {**self._counts, "total": self._counts.total()}
+        logger.experiment.summary.update({f"incidents/{kind}": count for kind, count in counts.items()})
+        ranks = {name: values for name, values in rank_table(trainer).items() if name != "rank"}
+        rank_rows = [
+            [rank, *(None if math.isnan(value) else value for value in values)]
+            for rank, values in enumerate(zip(*ranks.values(), strict=False))
+        ]
+        for key, columns, rows in (
+            ("incidents/table", _INCIDENT_COLUMNS, incidents),
+            ("ranks/table", ["rank", *ranks], rank_rows),
+        ):
+            if rows and rows != self._sent_tables.get(key):
+                logger.log_table(key, columns=list(columns), data=rows, step=step)
+                self._sent_tables[key] = rows

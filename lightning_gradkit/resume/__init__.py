@@ -1,0 +1,1 @@
+"""Checkpoints, and resuming from them exactly."""

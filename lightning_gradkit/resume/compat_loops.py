@@ -1,0 +1,231 @@
+"""Every access to a private part of Lightning that resuming makes, each with its reason.
+
+Lightning has no hook round the building of a loader's iterator, and on a resume it guesses from its counters
+where the checkpoint was taken. ``ExactResume`` therefore wraps a few loop methods, on the instances and for
+the length of one ``fit``.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_unflatten
+
+from ..engine.framework import pl
+from ..engine.patches import wrap
+
+_call = import_module(f"{pl.__name__}.trainer.call")
+_fit_loop = import_module(f"{pl.__name__}.loops.fit_loop")
+_COUNTERS = ("ready", "started", "processed", "completed")
+
+
+class Loops:
+    """The fit loop's counters, loaders and fetcher."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer: Any = trainer
+        self.fit: Any = trainer.fit_loop
+        self.epoch: Any = self.fit.epoch_loop
+
+    def wrap_all(self, undo: ExitStack, **wrappers: Callable) -> None:
+        places = {
+            "run": (self.fit, "run"),
+            "build": (self.fit, "setup_data"),
+            "built": (self.fit, "_load_combined_loader_states"),  # the last call before the first iter()
+            "start_epoch": (self.fit, "on_advance_start"),
+            "end_epoch": (self.fit, "on_advance_end"),
+            "reset_epoch": (self.epoch, "reset"),
+            "open_epoch": (self.epoch, "on_run_start"),
+            "batch": (self.epoch, "advance"),
+            "after_batch": (self.epoch, "on_advance_end"),
+        }
+        for key, wrapper in wrappers.items():
+            wrap(undo, *places[key], wrapper)
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [] if self.fit._combined_loader is None else self.fit._combined_loader.flattened
+
+    def set_loaders(self, loaders: list[Any]) -> None:
+        """The public setter would also change ``trainer.train_dataloader``."""
+        self.fit._combined_loader._flattened = loaders
+
+    def will_build(self) -> bool:
+        return self.fit._combined_loader is None or bool(self.fit._should_reload_train_dl)
+
+    def forget_loaders(self) -> None:
+        self.fit._combined_loader = None
+
+    def rebuild(self, epoch: int) -> None:
+        """Call ``train_dataloader()`` again as in ``epoch``."""
+        counter = self.fit.epoch_progress.current
+        now, counter.processed, counter.completed = counter.processed, epoch, epoch
+        self.fit._last_train_dl_reload_epoch = float("-inf")
+        self.fit.setup_data()
+        counter.processed = counter.completed = now
+
+    def set_sampler_epochs(self, epoch: int) -> None:
+        for loader in self.loaders:
+            _fit_loop._set_sampler_epoch(loader, epoch)
+
+    @property
+    def validation_loaders(self) -> list[Any] | None:
+        combined = self.epoch.val_loop._combined_loader
+        return None if combined is None else combined.flattened
+
+    def build_validation_loaders(self) -> None:
+        self.trainer.validating = True
+        self.epoch.val_loop.setup_data()
+        self.trainer.training = True
+
+    def validates_only_to_stop(self) -> bool:
+        """``should_stop`` forces a validation that an uninterrupted run would not make."""
+        if not self.trainer.should_stop or not self.epoch._should_check_val_fx(self.fit._data_fetcher):
+            return False
+        self.trainer.should_stop = False
+        due = self.epoch._should_check_val_fx(self.fit._data_fetcher)
+        self.trainer.should_stop = True
+        return not due
+
+    def fetcher_state(self) -> dict[str, Any]:
+        fetcher = self.fit._data_fetcher
+        return {
+            "fetched": fetcher.fetched,
+            "ahead": len(getattr(fetcher, "batches", ())),
+            "cycled": list(getattr(self.fit._combined_loader._iterator, "_consumed", ())),
+        }
+
+    def reopen_fetcher(self, state: dict[str, Any], on_run_start: Callable, finished: bool) -> None:
+        """Connect the fetcher to loaders that are already in position."""
+        fetcher = self.fit._data_fetcher
+        iter(fetcher)
+        self.epoch._restarting = True  # or on_run_start calls iter() again
+        on_run_start(fetcher)
+        self.epoch._restarting = False
+        fetcher.fetched, fetcher.done = state["fetched"], finished
+        if len(state["cycled"]) == len(self.loaders):
+            self.fit._combined_loader._iterator._consumed = list(state["cycled"])
+
+    def counters(self) -> dict[str, Any]:
+        progress = self.epoch.batch_progress
+        return {
+            "batches": progress.current.ready,
+            "total_batches": progress.total.ready,
+            "last_batch": bool(self.epoch._num_ready_batches_reached()),
+            "logger_step": self.epoch._batches_that_stepped,
+        }
+
+    def batch_phase(self) -> str:
+        """How far the latest batch got."""
+        total = self.epoch.batch_progress.current
+        return next(name for name in reversed(_COUNTERS) if getattr(total, name) >= total.ready)
+
+    def place(self, epoch: int, in_epoch: bool, counters: dict[str, Any]) -> None:
+        """Set every counter as if the run had never stopped, and switch off Lightning's own restart logic."""
+        for loop in (self.fit, self.epoch, self.epoch.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+        epochs, batches = self.fit.epoch_progress, self.epoch.batch_progress
+        for name in _COUNTERS:
+            for tracker in (epochs.total, epochs.current):
+                setattr(tracker, name, epoch + (not in_epoch or name in ("ready", "started")))
+            setattr(batches.current, name, counters["batches"])
+            setattr(batches.total, name, counters["total_batches"])
+        batches.is_last_batch = counters["last_batch"]
+        self.epoch._batches_that_stepped = counters["logger_step"]
+        for checkpoint in self.trainer.checkpoint_callbacks:
+            if getattr(checkpoint, "_every_n_train_steps", 0):  # or it saves this step a second time
+                checkpoint._last_global_step_saved = self.trainer.global_step
+
+    def finish_batch(self, validate: bool) -> None:
+        """Validation, plateau schedulers and the loggers' step: what follows ``on_train_batch_end``."""
+        with ExitStack() as undo:
+            if not validate:
+                wrap(undo, self.epoch, "_should_check_val_fx", lambda *_: False)
+            self.epoch.on_advance_end(self.fit._data_fetcher)
+
+    def step_plateau_schedulers(self, epoch: int) -> None:
+        """The one thing that Lightning does to the optimizer after the checkpoint of an epoch's end."""
+        counter = self.fit.epoch_progress.current
+        counter.processed = counter.completed = epoch
+        self.epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        counter.processed = counter.completed = epoch + 1
+
+    def start_epoch_again(self, callbacks: list[Any]) -> None:
+        """These helpers set up what ``self.log`` needs inside a hook."""
+        everyone, self.trainer.callbacks = self.trainer.callbacks, callbacks
+        try:
+            _call._call_callback_hooks(self.trainer, "on_train_epoch_start")
+        finally:
+            self.trainer.callbacks = everyone
+        _call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+
+    def to_device(self, parts: list[Any]) -> Any:
+        """Each loader's part as one batch, on the way that the training loop takes."""
+        trainer = self.trainer
+        batch = tree_unflatten(parts, self.fit._combined_loader._spec)
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+    def end_module_batch(self, outputs: Any, batch: Any) -> None:
+        trainer = self.trainer
+        trainer._logger_connector.on_batch_start(batch)
+        _call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, self.epoch.batch_idx)
+
+    def epoch_sums(self) -> list[dict[str, Any]]:
+        """The running sums behind ``self.log(on_epoch=True)``, which Lightning does not save."""
+        return [
+            {
+                "options": {
+                    **{
+                        name: getattr(result.meta, name)
+                        for name in ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch")
+                    },
+                    "reduce_fx": result.meta.reduce_fx.__name__,
+                    "sync_dist": result.meta.sync.should,
+                    "rank_zero_only": result.meta.sync.rank_zero_only,
+                },
+                "sums": {
+                    name: getattr(result, name).detach().clone()
+                    for name in ("value", "cumulated_batch_size")
+                    if hasattr(result, name)
+                },
+            }
+            for result in self.epoch._results.values()
+            if result.is_tensor
+            and result.meta.on_epoch
+            and not result.has_reset
+            and result.meta.fx != "on_train_epoch_end"
+            and result.meta.sync.group is None
+        ]
+
+    def restore_epoch_sums(self, entries: list[dict[str, Any]]) -> None:
+        results, device = self.epoch._results, self.trainer.strategy.root_device
+        for entry in entries:
+            options = entry["options"]
+            # The first log of a key fixes its options, and a later one must repeat them, the function too.
+            results.log(
+                value=torch.zeros((), device=device),
+                batch_size=1,
+                sync_dist_fn=self.trainer.strategy.reduce,
+                **options,
+            )
+            for name, value in entry["sums"].items():
+                setattr(results[f"{options['fx']}.{options['name']}"], name, value.to(device))
+            # Or the first batch takes its hook for a new one, and resets the sums.
+            self.trainer._logger_connector._first_loop_iter = False
+
+    def latest_metrics(self) -> dict[str, Any]:
+        """The public ``callback_metrics`` computes pending values, with collectives."""
+        return self.trainer._logger_connector._callback_metrics
+
+
+def is_running(function: Callable) -> bool:
+    """Whether ``function`` is on the stack. No hook lies between a callback's batch end and the module's."""
+    code, frame = getattr(inspect.unwrap(function), "__code__", None), inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None

@@ -1,1 +1,0 @@
-"""What the components share inside a Trainer: the pipeline, metrics and incidents."""

@@ -1,1 +1,0 @@
-"""What SpikeGuard and Rollback are made of."""

@@ -1,0 +1,1 @@
+"""Learning rates that count real updates."""

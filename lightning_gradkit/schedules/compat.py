@@ -1,0 +1,23 @@
+"""Every private access that the schedules make, each with its reason."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ..engine.framework import pl
+from ..engine.patches import wrap
+
+
+def has_scheduler(optimizer: Any) -> bool:
+    """torch's schedulers leave this mark, also those that ``configure_optimizers`` does not return."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def hold_step_schedulers(undo: ExitStack, trainer: pl.Trainer, is_held: Callable[[], bool]) -> None:
+    """Under automatic optimization no hook can keep Lightning from stepping a scheduler."""
+
+    def update(original: Callable, interval: str, update_plateau_schedulers: bool) -> None:
+        if interval != "step" or not is_held():
+            original(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
+
+    wrap(undo, trainer.fit_loop.epoch_loop, "_update_learning_rates", update)

@@ -1,0 +1,117 @@
+"""Real offline W&B runs, read back from their transaction logs."""
+
+import json
+import math
+import random
+import struct
+from pathlib import Path
+
+import pytest
+import wandb
+from lightning.pytorch.loggers import WandbLogger
+from wandb.proto.wandb_internal_pb2 import Record
+
+from lightning_gradkit import WandbReporter
+from tests.records.test_run_recorder import fit
+from tests.report.runs import Probe, Regression, fail_at
+
+BLOCK = 32768
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_wandb(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("wandb")))
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("SLURM_JOB_ID", "4711")
+        patch.setenv("LAB_TOKEN", "hunter2")
+        yield
+        wandb.teardown()
+
+
+class Finished:
+    """Finishes a run and parses its log: LevelDB's framing around protobuf records."""
+
+    def __init__(self, logger):
+        self.folder = Path(logger.experiment.dir)
+        logger.experiment.finish()
+        wandb.teardown()  # older releases return before the log is on disk
+        self.raw = next(self.folder.parent.glob("*.wandb")).read_bytes()
+        self.records, place, payload = [], 7, b""
+        while place + 7 <= len(self.raw):
+            if (left := BLOCK - place % BLOCK) < 7:
+                place += left
+                continue
+            length, kind = struct.unpack_from("<HB", self.raw, place + 4)
+            payload += self.raw[place + 7 : place + 7 + length]
+            place += 7 + length
+            if kind in (1, 4):  # whole, or the last fragment
+                self.records.append(Record.FromString(payload))
+                payload = b""
+
+    def of(self, kind):
+        return [getattr(record, kind) for record in self.records if record.HasField(kind)]
+
+    def items(self, kind):
+        return [
+            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in entries}
+            for entries in (each.item if kind == "history" else each.update for each in self.of(kind))
+        ]
+
+    def latest(self, kind):
+        return {key: value for row in self.items(kind) for key, value in row.items()}
+
+    def table(self, key):
+        table = json.loads((self.folder / self.latest("history")[f"{key}.path"]).read_text())
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+
+
+def test_a_run_gets_its_axis_summaries_tables_alerts_and_job(tmp_path):
+    logger = WandbLogger(experiment=wandb.init(dir=tmp_path, mode="offline"), prefix="a")
+    probes = Probe(incidents_at=[1, 2, 3], norm=math.inf), Probe(incidents_at=[2], kind="k" * 80)
+    random_state = random.getstate()
+    with pytest.raises(RuntimeError, match="out of luck"):
+        fit(9, *probes, WandbReporter(), logger=logger, model=Regression(fail_at(5)))
+    assert random.getstate() == random_state
+    run = Finished(logger)
+
+    defined = {metric.name or metric.glob_name: metric for metric in run.of("metric")}
+    assert defined["*"].step_metric == defined["a-loss/mean"].step_metric == "trainer/global_step"
+    assert defined["a-loss/mean"].summary.min
+    assert [row["step"] for row in run.table("a-incidents/table")] == [1, 2, 2, 3]
+    assert run.table("a-ranks/table") == [{"rank": 0, "wait_seconds": 0.5}]
+    assert (run.latest("summary")["incidents/spike"], run.latest("summary")["incidents/total"]) == (3, 4)
+    alerts = run.of("alert")
+    assert [alert.title[:14] for alert in alerts] == ["gradkit: spike", "gradkit: kkkkk", "gradkit: failu"]
+    assert alerts[-1].level == "ERROR" and "out of luck" in alerts[-1].text
+    config = run.latest("config")
+    assert (config["job/slurm_job_id"], config["job/world_size"]) == ("4711", 1)
+    assert b"hunter2" not in run.raw
+
+
+def test_steps_replayed_after_a_resume_are_kept(tmp_path):
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    fit(6, Probe(1.0, [1, 5]), WandbReporter(alerts="false"), logger=logger, save_every=4)
+    fit(7, Probe(2.0, [6]), WandbReporter(alerts=False), logger=logger, resume=4)
+    run = Finished(logger)
+    rows = [(row["trainer/global_step"], row["loss/mean"]) for row in run.items("history") if "loss/mean" in row]
+    assert rows == [(step, 1.0) for step in range(6)] + [(step, 2.0) for step in (4, 5, 6)]
+    assert [row["step"] for row in run.table("incidents/table")] == [1, 6]
+    assert not run.of("alert")
+
+
+def test_a_failing_service_only_warns(monkeypatch, tmp_path):
+    def refuse(*args, **kwargs):
+        raise wandb.errors.CommError("no answer")
+
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    monkeypatch.setattr(type(logger.experiment), "alert", refuse)
+    with pytest.warns(RuntimeWarning, match="no answer"):
+        assert fit(3, Probe(incidents_at=[0]), WandbReporter(), logger=logger).global_step == 3
+    assert len(Finished(logger).table("incidents/table")) == 1
+
+
+def test_without_a_wandb_logger_it_says_so():
+    with pytest.warns(UserWarning, match="no WandbLogger"):
+        fit(2, Probe(incidents_at=[0]), WandbReporter())
