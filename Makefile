@@ -26,7 +26,7 @@ lower-bounds: .venv/base.done
 	$(INSTALL) .venv-lowest --resolution lowest-direct --only-binary :all: --no-binary lightning-gradkit \
 		--editable ".[report,s3,gpu]" "pytorch-lightning>=2.4"
 	$(INSTALL) .venv-lowest --editable ".[dev]"
-	$(INSTALL) .venv-lowest --no-deps timm
+	$(INSTALL) .venv-lowest --no-deps timm litdata
 	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 install-check: .venv/dev.done
@@ -42,8 +42,8 @@ install-check: .venv/dev.done
 	$(INSTALL) .venv --editable ".[report]"
 	touch $@
 
-# timm is an oracle of which the tests read one file, so it comes without torchvision.
+# The tests need no torchvision for timm and litdata, and it would replace torch.
 .venv/dev.done: .venv/base.done pyproject.toml
 	$(INSTALL) .venv --editable ".[dev]"
-	$(INSTALL) .venv --no-deps timm
+	$(INSTALL) .venv --no-deps timm litdata
 	touch $@
