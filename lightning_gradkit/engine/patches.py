@@ -1,18 +1,68 @@
-"""Changes to one object that last until an ExitStack closes."""
+"""Changes to one object that last until an ExitStack closes, and that no copy or pickle of it inherits."""
 
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
+
+_ABSENT = object()
+
+
+class _Patch:
+    """Stands in for a method, and shows its name, signature and attributes."""
+
+    def __init__(self, replacement: Callable, original: Callable, covered: Any) -> None:
+        update_wrapper(self, original, updated=())
+        self.replacement = replacement
+        self.original = original
+        self.covered = covered  # what the owner's __dict__ held before
+        self.is_lifted = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.replacement(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    @property
+    def __func__(self) -> Callable:
+        """A scheduler that is made during a fit unbinds ``optimizer.step`` in this way."""
+        return lambda _owner, *args, **kwargs: self(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.original,), 0)  # the original, with no trace of the kit
+
+    def lift(self, own: dict[str, Any], name: str) -> None:
+        """If someone has wrapped this patch since, theirs stays, and this one only passes calls on."""
+        self.replacement = self.original
+        self.is_lifted = True
+        while isinstance(top := own.get(name), _Patch) and top.is_lifted:
+            _restore(own, name, top.covered)
+
+
+def _restore(own: dict[str, Any], name: str, covered: Any) -> None:
+    if covered is _ABSENT:
+        own.pop(name, None)
+    else:
+        own[name] = covered
 
 
 def shadow(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Put ``value`` in front of an attribute, even of a submodule, which ``setattr`` would replace."""
+    """Put ``value`` in front of an attribute, even of a submodule, which ``setattr`` would replace.
+
+    A function that stands in for a method is copied and pickled as that method, so it may be a closure.
+    """
     own = vars(owner)
-    if name in own:
-        undo.callback(own.__setitem__, name, own[name])
+    covered = own.get(name, _ABSENT)
+    original = getattr(owner, name, None)
+    if callable(value) and callable(original):
+        value = _Patch(value, original, covered)
+        undo.callback(value.lift, own, name)
     else:
-        undo.callback(own.pop, name, None)
+        undo.callback(_restore, own, name, covered)
     own[name] = value
 
 

@@ -1,0 +1,74 @@
+import copy
+import inspect
+import itertools
+import pickle
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from lightning_gradkit.engine.patches import shadow, wrap
+
+
+class Counter:
+    def __init__(self):
+        self.count = 1
+
+    def plus(self, amount):
+        return self.count + amount
+
+
+def doubled(original, *args):
+    return 2 * original(*args)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_has_the_original_method_bound_to_itself(duplicate):
+    counter = Counter()
+    with ExitStack() as undo:
+        wrap(undo, counter, "plus", lambda original, amount: 10 * original(amount))
+        wrap(undo, counter, "plus", doubled)
+        twin = duplicate(counter)
+        twin.count = 5
+        assert (counter.plus(1), twin.plus(1)) == (40, 6)
+        assert b"lightning_gradkit" not in pickle.dumps(counter)
+        assert list(inspect.signature(counter.plus).parameters) == ["amount"]
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_patches_come_off_in_any_order(order):
+    counter = Counter()
+    stacks = [ExitStack() for _ in order]
+    for stack in stacks:
+        wrap(stack, counter, "plus", doubled)
+    for closed, index in enumerate(order, start=1):
+        stacks[index].close()
+        assert counter.plus(0) == 2 ** (3 - closed)
+    assert vars(counter) == {"count": 1}
+
+
+def test_a_plain_value_comes_back():
+    counter = Counter()
+    with ExitStack() as undo:
+        shadow(undo, counter, "count", 7)
+        shadow(undo, counter, "new", 8)
+        assert counter.plus(counter.new) == 15
+    assert vars(counter) == {"count": 1}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_scheduler_and_a_patch_share_an_optimizers_step(scheduler_first):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+    calls = []
+    with ExitStack() as undo:
+        if scheduler_first:
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        wrap(undo, optimizer, "step", lambda original: calls.append(original()))
+        if not scheduler_first:
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.step()
+        scheduler.step()
+    optimizer.step()
+    scheduler.step()
+    assert (len(calls), scheduler.get_last_lr()) == (1, [0.25])
