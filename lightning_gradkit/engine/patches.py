@@ -69,3 +69,16 @@ def shadow(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable) -> None:
     """Have ``owner.name(...)`` call ``wrapper(original, ...)``."""
     shadow(undo, owner, name, partial(wrapper, getattr(owner, name)))
+
+
+class Hook:
+    """A function for one of torch's hook tables. In a copy or pickle of the module, it does nothing."""
+
+    def __init__(self, function: Callable | None = None) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self.function is None else self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()

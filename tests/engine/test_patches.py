@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from lightning_gradkit.engine.patches import shadow, wrap
+from lightning_gradkit.engine.patches import Hook, shadow, wrap
 
 
 class Counter:
@@ -72,3 +72,9 @@ def test_a_scheduler_and_a_patch_share_an_optimizers_step(scheduler_first):
     optimizer.step()
     scheduler.step()
     assert (len(calls), scheduler.get_last_lr()) == (1, [0.25])
+
+
+def test_a_hook_does_nothing_in_a_copy_of_its_module():
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(Hook(lambda module, inputs, output: 2 * output))
+    assert [each(1) for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))] == [2, 1, 1]
