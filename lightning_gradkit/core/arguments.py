@@ -1,8 +1,17 @@
 """Checks for constructor arguments, which accept values as YAML and command lines deliver them."""
 
 import math
-from collections.abc import Iterable, Sequence
+import os
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+# LightningCLI takes a function whose result is annotated as a class, such as Tensor, for a factory of that class.
+BatchFunction = Callable[[Any], Any]
+
+_ON = ("true", "yes", "on", "y", "1", "1.0")
+_OFF = ("false", "no", "off", "n", "0", "0.0")
+_NOTHING = ("none", "null", "")
 
 
 def number(
@@ -18,7 +27,7 @@ def number(
     """Return ``value`` as a float within the bounds. YAML reads ``1e-3`` as a string, so strings count."""
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if math.isnan(result) or (math.isinf(result) and not allow_inf):
         raise ValueError(f"{name} must be a {'' if allow_inf else 'finite '}number, got {value!r}.")
@@ -42,11 +51,43 @@ def integer(name: str, value: Any, *, at_least: int = 1, at_most: int | None = N
 
 def flag(name: str, value: Any) -> bool:
     """``bool("false")`` is True, so the words are read."""
-    return choice(name, value, ("true", "false", "1", "0")) in ("true", "1")
+    if _word(value) not in (*_ON, *_OFF):
+        raise ValueError(f"{name} must be one of true, false; got {value!r}.")
+    return _word(value) in _ON
+
+
+def flag_or_folder(name: str, value: Any) -> bool | str:
+    """True, False, or a path as text. A folder that is named like a flag is given as ``./no`` or as a Path."""
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value) if _word(value) in (*_ON, *_OFF, *_NOTHING) else os.fspath(value)
+    if _word(value) in (*_ON, *_OFF, *_NOTHING):
+        return _word(value) in _ON
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be true, false or a folder, got {value!r}.")
+    return value
+
+
+def function(name: str, value: Any) -> Callable[..., Any] | None:
+    """A function, also given by its import path, as in ``my_project.data.count_tokens``. None stays None."""
+    if value is None or callable(value):
+        return value
+    expected = f"{name} must be a function or its import path, such as 'my_project.data.{name}'; got {value!r}"
+    if not isinstance(value, str):
+        raise ValueError(f"{expected}.")
+    if _word(value) in _NOTHING:
+        return None
+    path = value.strip()
+    try:
+        found = pkgutil.resolve_name(f"builtins:{path}" if path.isidentifier() else path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{expected}, which cannot be imported: {error}") from error
+    if not callable(found):
+        raise ValueError(f"{expected}, which is a {type(found).__name__}.")
+    return found
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:
-    result = str(value).strip().lower()
+    result = _word(value)
     if result not in options:
         raise ValueError(f"{name} must be one of {', '.join(options)}; got {value!r}.")
     return result
@@ -68,3 +109,7 @@ def patterns(name: str, value: Any) -> tuple[str, ...]:
 
 def norm_order(value: Any) -> float:
     return number("norm_type", value, above=0, allow_inf=True)
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import arguments, devices
-from ..core.batch_size import function_of_batch, sample_count
+from ..core.batch_size import sample_count
 from ..engine import compat
 from ..engine.callback import KitCallback, Metrics, callbacks_of, publish, states_under_other_keys
 from ..engine.framework import pl
@@ -72,8 +72,8 @@ class LossMonitor(KitCallback):
         self,
         *,
         outputs: str | Sequence[str] | None = None,
-        group_by: Callable[[Any], Any] | None = None,
-        count_samples: Callable[[Any], int] | None = None,
+        group_by: arguments.BatchFunction | str | None = None,
+        count_samples: arguments.BatchFunction | str | None = None,
         prefix: str | None = None,
         window_multiple: int = 1,
         log_every_n_steps: int | None = None,
@@ -85,8 +85,8 @@ class LossMonitor(KitCallback):
         if prefix is not None and not (isinstance(prefix, str) and prefix.strip("/")):
             raise ValueError(f"prefix must be a word such as 'long', got {prefix!r}.")
         self.prefix = prefix and prefix.strip("/")
-        self.group_by = function_of_batch("group_by", group_by)
-        self.count_samples = function_of_batch("count_samples", count_samples)
+        self.group_by = arguments.function("group_by", group_by)
+        self.count_samples = arguments.function("count_samples", count_samples)
         self.window_multiple = arguments.integer("window_multiple", window_multiple)
         self._lead, self._main, self._replicas = "", True, 1
         self._undo = ExitStack()

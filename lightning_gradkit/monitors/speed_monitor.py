@@ -1,14 +1,13 @@
 """Seconds a step, and samples and tokens a second."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ..core import arguments
-from ..core.batch_size import function_of_batch, sample_count
+from ..core.batch_size import sample_count
 from ..engine import compat
 from ..engine.callback import Metrics
 from ..engine.framework import pl
@@ -49,14 +48,14 @@ class SpeedMonitor(TimedCallback):
     def __init__(
         self,
         *,
-        count_tokens: Callable[[Any], int | Tensor] | None = None,
-        count_samples: Callable[[Any], int] | None = None,
+        count_tokens: arguments.BatchFunction | str | None = None,
+        count_samples: arguments.BatchFunction | str | None = None,
         warmup_steps: int = 3,
         log_every_n_steps: int | None = None,
     ) -> None:
         super().__init__(log_every_n_steps)
-        self.count_tokens = function_of_batch("count_tokens", count_tokens)
-        self.count_samples = function_of_batch("count_samples", count_samples)
+        self.count_tokens = arguments.function("count_tokens", count_tokens)
+        self.count_samples = arguments.function("count_samples", count_samples)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
         self._start()
 
