@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import devices
 from tests.support.ranks import Ranks
 
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
@@ -13,6 +14,16 @@ torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"either_path", "twin"} & set(item.fixturenames):
+            item.add_marker("any_device")
+    if not devices.twin:
+        config.hook.pytest_deselected(items=[item for item in items if "twin" in item.fixturenames])
+        items[:] = [item for item in items if "twin" not in item.fixturenames]
 
 
 def pytest_runtest_setup(item):
@@ -38,8 +49,14 @@ def four_ranks():
         yield ranks
 
 
-@pytest.fixture(params=["host", "accelerator"])
-def either_path(request, monkeypatch):
-    """Also runs the code meant for GPUs, on CPU tensors."""
-    if request.param == "accelerator":
-        monkeypatch.setattr("lightning_gradkit.core.devices.is_host", lambda device: False)
+@pytest.fixture
+def either_path():
+    """Has the test run on the second device as well, where ``make_trainer`` puts it. Returns the device."""
+    return devices.DEVICE
+
+
+@pytest.fixture
+def twin():
+    """The second device's module. The test runs in that device's process only."""
+    yield devices.twin
+    devices.twin.reset()

@@ -11,6 +11,7 @@ from torch import nn
 
 import lightning_gradkit as gk
 from tests.support.clip_rules import RULES, plain_adagc, timm_agc
+from tests.support.devices import HAS_SPARSE
 from tests.support.models import GivenNorms, Regression, flat_weights, make_batches, make_net, reference_run
 from tests.support.trainers import fit, fp16_plugin
 
@@ -90,7 +91,7 @@ class Mixed(nn.Module):
 
 
 def test_agc_on_convolutions_scalars_and_sparse_rows_with_the_head_excluded(either_path):
-    sparse, dense, batches = Mixed(True), Mixed(False), make_batches()
+    sparse, dense, batches = Mixed(HAS_SPARSE), Mixed(False), make_batches()
     dense.load_state_dict(sparse.state_dict())
     optimizer = partial(torch.optim.SGD, lr=0.1)
     fit(model := Regression(sparse, optimizer), batches, gk.AGC(0.02, exclude="net.head"))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lightning_gradkit as gk
+from tests.support.devices import HAS_SPARSE
 from tests.support.models import (
     GivenNorms,
     Manual,
@@ -131,13 +132,13 @@ class Oddities(nn.Module):
 
 
 def test_sparse_tied_frozen_unused_and_empty_parameters_clip_like_the_dense_twin(either_path):
-    sparse, dense, batches = Oddities(True), Oddities(False), make_batches()
+    sparse, dense, batches = Oddities(HAS_SPARSE), Oddities(False), make_batches()
     dense.load_state_dict(sparse.state_dict())
     optimizer = partial(torch.optim.SGD, lr=0.1)
     model = Regression(sparse, optimizer)
     rows = fit(model, batches, gk.GradClip(0.5), gk.NonFiniteGuard(), gk.GradMonitor())
     assert_matches(model, rows, reference_run(batches, clip_to(0.5), net=dense, optimizer=optimizer), 1e-5)
-    assert sparse.table.weight.grad.is_sparse
+    assert sparse.table.weight.grad.is_sparse == HAS_SPARSE
     assert rows.column("grad/layer/net.table")
     assert not rows.column("grad/layer/net.unused")
 

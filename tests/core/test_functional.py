@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import lightning_gradkit as gk
 from lightning_gradkit.core.norms import tensor_norms
+from tests.support.devices import DEVICE, HAS_SPARSE
 from tests.support.models import (
     batch_loss,
     clip_to,
@@ -22,6 +23,7 @@ from tests.support.models import (
 
 
 def holding(*gradients):
+    gradients = [gradient.to(DEVICE) for gradient in gradients]
     parameters = [torch.nn.Parameter(torch.zeros_like(gradient.to_dense())) for gradient in gradients]
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
@@ -100,7 +102,7 @@ def test_every_kind_of_parameter_clips_by_one_factor(p, either_path, either_rout
     sparse = torch.sparse_coo_tensor([[1, 1, 4]], torch.randn(3, 2), (6, 2), check_invariants=True)
     gradients = [
         channels_last,
-        sparse,
+        sparse if HAS_SPARSE else sparse.to_dense(),
         torch.randn(5, dtype=torch.complex64),
         torch.randn(0),
         torch.randn(()),
@@ -112,8 +114,8 @@ def test_every_kind_of_parameter_clips_by_one_factor(p, either_path, either_rout
     norm = gk.clip_grad_norm_(iter([*parameters, parameters[0], unused]), 0.5, p).item()
     assert norm == pytest.approx(true_norm(originals, p), rel=1e-5)
     for parameter, original in zip(parameters, originals, strict=True):
-        torch.testing.assert_close(parameter.grad.to_dense(), original * (0.5 / norm), rtol=1e-5, atol=1e-9)
-    assert parameters[1].grad.is_sparse
+        torch.testing.assert_close(parameter.grad.to_dense().cpu(), original * (0.5 / norm), rtol=1e-5, atol=1e-9)
+    assert parameters[1].grad.is_sparse == HAS_SPARSE
     assert unused.grad is None
 
 

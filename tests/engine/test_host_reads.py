@@ -56,8 +56,7 @@ def test_clippers_and_monitors_read_once_on_a_log_step_and_never_between(precisi
     assert reads_by_batch(*callbacks, precision=precision) == [0, 0, 0, 1] * 2
 
 
-def test_the_edited_norms_that_stay_on_the_device_are_logged_rightly(monkeypatch):
-    monkeypatch.setattr("lightning_gradkit.core.devices.is_host", lambda device: False)
+def test_the_edited_norms_that_stay_on_the_device_are_logged_rightly(either_path):
     gradients = [0.5, 3.0, math.nan, 0.5]
     trainer, _ = fit(GivenNorms(), gradients, gk.NonFiniteGuard(), gk.ValueClip(2.0), log_every_n_steps=4)
     expected = {"norm": 4 / 3, "norm_max": 3, "norm_clipped": 1, "clip_rate": 1 / 3, "nonfinite": 1, "skipped": 1}

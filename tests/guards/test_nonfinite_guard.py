@@ -34,7 +34,7 @@ def test_a_skipped_step_leaves_weights_state_and_buffers_as_if_it_never_came(kin
 
 def poison_once(parameter, call):
     calls = iter(range(10**6))
-    parameter.register_hook(lambda g: g.index_fill(0, torch.tensor([0]), math.inf) if next(calls) == call else g)
+    parameter.register_hook(lambda g: g.index_fill(0, g.new_zeros(1).long(), math.inf) if next(calls) == call else g)
 
 
 def test_the_incident_names_the_parameter_and_its_place_in_the_run():
@@ -53,7 +53,7 @@ def test_the_incident_names_the_parameter_and_its_place_in_the_run():
 def test_zero_replaces_only_the_bad_entries_and_steps(either_path):
     guarded, twin = Regression(), Regression()
     poison_once(guarded.net[2].bias, 0)
-    twin.net[2].bias.register_hook(lambda g: g.index_fill(0, torch.tensor([0]), 0))
+    twin.net[2].bias.register_hook(lambda g: g.index_fill(0, torch.tensor([0], device=g.device), 0))
     trainer, _ = fit(guarded, make_batches(1), gk.GradClip(0.1), gk.NonFiniteGuard("zero"))
     fit(twin, make_batches(1), gradient_clip_val=0.1)
     torch.testing.assert_close(flat_weights(guarded), flat_weights(twin), atol=1e-7, rtol=0)

@@ -113,13 +113,12 @@ def test_jupyters_widget_has_the_length_and_the_position(monkeypatch):
     assert shown[0] == (["Epoch", "2/3"], 2, 5)
 
 
-def test_reads_from_the_device_only_when_it_refreshes(monkeypatch):
-    monkeypatch.setattr("lightning_gradkit.core.devices.is_host", lambda device: False)
+def test_reads_from_the_device_only_when_it_refreshes(monkeypatch, twin):
     model, reads = Regression(), []
 
     def spy(original):
         def read(tensor, *args):
-            if "lightning_gradkit" in sys._getframe(1).f_globals["__name__"]:
+            if not tensor.is_cpu and "lightning_gradkit" in sys._getframe(1).f_globals["__name__"]:
                 reads.append(model.trainer.fit_loop.batch_idx)
             return original(tensor, *args)
 

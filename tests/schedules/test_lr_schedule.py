@@ -66,10 +66,11 @@ def test_sizes_itself_by_an_accumulation_schedule():
 @pytest.mark.parametrize("model", [Regression, Manual])
 @pytest.mark.parametrize("skipper", ["guard", "scaler", "fused", "synced", "masters"])
 def test_two_of_ten_skipped_steps_do_not_count(model, skipper, either_path):
+    device = either_path.type
     plugins = {
         "guard": lambda: None,
-        "synced": lambda: gk.SyncedMixedPrecision("16-mixed", "cpu", gk.SyncedGradScaler("cpu", 64.0)),
-        "masters": lambda: gk.MasterWeightsPrecision("16-true", scaler=gk.SyncedGradScaler("cpu", 64.0)),
+        "synced": lambda: gk.SyncedMixedPrecision("16-mixed", device, gk.SyncedGradScaler(device, 64.0)),
+        "masters": lambda: gk.MasterWeightsPrecision("16-true", scaler=gk.SyncedGradScaler(device, 64.0)),
     }.get(skipper, lambda: fp16_plugin(init_scale=64.0))()
     module = model(optimizer=partial(torch.optim.Adam, lr=0.1, fused=skipper == "fused"))
     guards = [] if plugins else [gk.NonFiniteGuard()]

@@ -76,11 +76,11 @@ class TwoOptimizers(Manual):
 
 
 def flat_weights(module):
-    return torch.cat([whole(p).detach().flatten().double() for p in module.parameters()])
+    return torch.cat([whole(p).detach().flatten().cpu().double() for p in module.parameters()])
 
 
 def true_norm(tensors, p=2.0):
-    entries = torch.cat([tensor.to_dense().flatten().to(torch.complex128).abs() for tensor in tensors])
+    entries = torch.cat([tensor.cpu().to_dense().flatten().to(torch.complex128).abs() for tensor in tensors])
     return entries.max().item() if p == math.inf else entries.pow(p).sum().item() ** (1 / p)
 
 

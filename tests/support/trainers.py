@@ -6,6 +6,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 from lightning_gradkit.engine.callback import KitCallback
+from tests.support.devices import DEVICE, on_device
 
 
 class Rows(pl.loggers.Logger):
@@ -37,9 +38,9 @@ class Incidents(KitCallback):
 
 
 def make_trainer(*callbacks, **options):
-    """One epoch on the CPU, with every step logged to ``trainer.logger``, a ``Rows``."""
+    """One epoch on the test device, with every step logged to ``trainer.logger``, a ``Rows``."""
     defaults = {
-        "accelerator": "cpu",
+        **({"accelerator": "cpu"} if options.keys() & {"accelerator", "strategy", "devices"} else on_device()),
         "logger": Rows(),
         "log_every_n_steps": 1,
         "max_epochs": -1 if "max_steps" in options else 1,
@@ -60,4 +61,4 @@ def fit(model, batches, *callbacks, ckpt_path=None, **options):
 
 def fp16_plugin(**scaler_options):
     """Real fp16. On a CPU the flag ``precision="16-mixed"`` becomes bf16."""
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **scaler_options))
+    return MixedPrecision("16-mixed", DEVICE.type, torch.amp.GradScaler(DEVICE.type, **scaler_options))
