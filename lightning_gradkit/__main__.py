@@ -1,4 +1,4 @@
-"""``python -m lightning_gradkit demo`` and ``python -m lightning_gradkit report``."""
+"""``python -m lightning_gradkit``, with the commands ``demo``, ``report`` and ``compare``."""
 
 import argparse
 from collections.abc import Sequence
@@ -15,7 +15,27 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write a run's report as one HTML page")
     report.add_argument("run", metavar="RUN", help="a log directory, a record's folder or an fsspec URL")
     report.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s")
+    compare = commands.add_parser("compare", help="write a comparison of runs as one HTML page")
+    compare.add_argument("runs", metavar="DIR", help="a folder or an fsspec URL above the runs")
+    compare.add_argument("-o", "--output", default="compare.html", metavar="FILE", help="default: %(default)s")
     return parser
+
+
+def _report(path: str, output: str) -> None:
+    from .report.run import load_run
+
+    run = load_run(path)
+    run.save_html(output)
+    print(f"{run.diagnose()}\nThe report is in {output}.")
+
+
+def _compare(path: str, output: str) -> None:
+    from .report.runs import load_runs
+
+    runs = load_runs(path)
+    runs.save_html(output)
+    table = runs.table.drop(columns="path").to_string(index=False, max_rows=30, max_cols=10, max_colwidth=40)
+    print(f"{table}\nThe comparison of {len(runs)} run(s) is in {output}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -24,12 +44,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The imports wait until here, because a report needs no torch and --help needs nothing.
     try:
         if args.command == "report":
-            from .report.run import load_run
-
-            run = load_run(args.run)
-            run.save_html(args.output)
-            print(f"{run.diagnose()}\nThe report is in {args.output}.")
-            return
+            return _report(args.run, args.output)
+        if args.command == "compare":
+            return _compare(args.runs, args.output)
         from .demo.comparison import Comparison
 
         comparison = Comparison(args.text, args.steps, args.output)

@@ -19,6 +19,7 @@ VERSION = 1
 SUBFOLDER = "gradkit"
 PART_NAME = re.compile(r"(?P<attempt>\d{8}-\d{6}-\w+)\.rank(?P<rank>\d+)\.(?P<part>\d+)\.jsonl")
 _FLOAT_TAG = "$float"
+_TAGGED = ("nan", "inf", "-inf")
 
 
 def new_name() -> str:
@@ -52,7 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def _untag(value: dict[str, Any]) -> Any:
-    return float(value[_FLOAT_TAG]) if value.keys() == {_FLOAT_TAG} else value
+    return float(value[_FLOAT_TAG]) if len(value) == 1 and value.get(_FLOAT_TAG) in _TAGGED else value
 
 
 def without_secrets(location: str) -> str:

@@ -5,26 +5,62 @@ import re
 import numpy as np
 import pandas as pd
 
+from . import names
+from .data import RunData
+
 GRAD = r"grad/(?:opt\d+/)?"
 LAYERS = GRAD + "layer/.+"
 RATES = r"lr/(?:opt\d+/)?group\d+"
 RATE_SCALE = "rollback/lr_scale"
 LOSS_SCALE = "precision/loss_scale"
 LOSS_WEIGHTS = r"balance/(?:.+/)?weight/.+"
+RETURNED = r"loss/(?!kind/).+/mean"  # the other entries of a dict that training_step returns
+RETURNED_VALIDATION = "loss/validation"
 
 
 def matching(metrics: pd.DataFrame, pattern: str) -> list[str]:
-    return [key for key in metrics.columns if re.fullmatch(pattern, key, re.DOTALL)]
+    return list(filter(re.compile(pattern, re.DOTALL).fullmatch, metrics.columns.tolist()))
 
 
 def finite(metrics: pd.DataFrame, key: str) -> pd.Series:
     """A key's finite values by step. Empty if it was not recorded."""
-    values = metrics[key].astype(float) if key in metrics else pd.Series(dtype=float)
-    return values[np.isfinite(values)]
+    values = metrics[key].to_numpy(dtype=float) if key in metrics else np.empty(0)
+    places = np.flatnonzero(np.isfinite(values))
+    return pd.Series(values[places], metrics.index.to_numpy()[places], copy=False)
 
 
 def layer_name(key: str) -> str:
     """``grad/opt1/layer/head`` as ``head (opt1)``."""
     prefix, _, name = key.partition("layer/")
-    optimizer = prefix.removeprefix("grad/").rstrip("/")
-    return f"{name} ({optimizer})" if optimizer else name
+    optimizer = re.search(r"/(opt\d+)/", prefix)
+    return f"{name} ({optimizer[1]})" if optimizer else name
+
+
+def of_optimizer(key: str) -> str:
+    return f" of optimizer {match[1]}" if (match := re.match(r"\w+/opt(\d+)/", key)) else ""
+
+
+def validation_losses(run: RunData) -> list[str]:
+    """The user's own keys. Without one, what ``validation_step`` returned, unless that looks like a score."""
+    logged = names.logged_validation_losses(run.logged)
+    returned = finite(run.metrics, RETURNED_VALIDATION)
+    if returned.empty or any(map(names.is_main_loss, logged)):
+        return logged
+    twins = [key for key, stage in run.logged.items() if stage == names.VALIDATION and _agree(run, key, returned)]
+    if any(map(names.is_loss, twins)):
+        return [next(filter(names.is_loss, twins))]
+    if logged or twins or _rises_like_a_score(returned):
+        return logged
+    return [RETURNED_VALIDATION]
+
+
+def _agree(run: RunData, key: str, returned: pd.Series) -> bool:
+    logged = run.metrics[key].reindex(returned.index).to_numpy()
+    return bool(np.allclose(logged, returned.to_numpy(), rtol=1e-2, atol=0))
+
+
+def _rises_like_a_score(values: pd.Series) -> bool:
+    """An accuracy stays between 0 and 1, and hardly ever lies below its first value."""
+    fall = values.iloc[0] - values.min()
+    rise = values.iloc[-1] - values.min()
+    return bool(values.min() >= 0 and values.max() <= 1 and rise > 10 * fall)

@@ -1,75 +1,160 @@
 """Joins a run's attempts into tables, in which a replayed step appears once."""
 
 import math
-from collections.abc import Iterator
+import posixpath
+from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from ..engine import record_format as record
+from . import names
+from .data import RunData
+from .parts import Line
 from .reader import Attempt
 
 _INCIDENT_COLUMNS = ["step", "epoch", "batch_idx", "rank", "kind", "message", "details", "time"]
+_LATEST_TIME = 2**33  # pandas holds no later one
 
 
-def _first_step(attempt: Attempt) -> float:
-    return min((line["step"] for line in attempt.lines["first_step"]), default=math.inf)
-
-
-def _kept(chain: list[Attempt], index: int, kind: str) -> list[dict[str, Any]]:
-    """An attempt's lines from before the step at which a later one took over."""
-    end = min(map(_first_step, chain[index + 1 :]), default=math.inf)
-    return [line for line in chain[index].lines[kind] if line["step"] < end]
-
-
-def _timeline(chain: list[Attempt], kind: str) -> Iterator[dict[str, Any]]:
-    for index in range(len(chain)):
-        yield from _kept(chain, index, kind)
-
-
-def metrics(chain: list[Attempt]) -> pd.DataFrame:
-    by_step: dict[int, dict[str, float]] = {}
-    for line in _timeline(chain, "row"):
-        by_step.setdefault(line["step"], {}).update(line["metrics"], step=line["step"])
-    steps = sorted(by_step)
-    frame = pd.DataFrame([by_step[step] for step in steps], index=pd.Index(steps, dtype="int64"))
-    first = ["step", "epoch"]
-    return frame.reindex(columns=[*first, *(key for key in frame.columns if key not in first)])
-
-
-def incidents(chain: list[Attempt]) -> pd.DataFrame:
-    frame = pd.DataFrame(list(_timeline(chain, "incident")), columns=_INCIDENT_COLUMNS)
-    frame["time"] = _times(frame["time"])
-    return frame.sort_values(["step", "time"], kind="stable", ignore_index=True)
-
-
-def attempts(chain: list[Attempt]) -> pd.DataFrame:
-    rows = []
-    for index, attempt in enumerate(chain):
-        lines = attempt.lines
-        # A rank that fails first makes the others fail, or has them stopped.
-        end = min(lines["end"], key=lambda line: (line["status"] != "failed", line.get("time", 0)), default={})
-        rows.append(
-            {
-                "started": next((line["time"] for line in lines["start"]), None),
-                "first_step": next((line["step"] for line in lines["first_step"]), None),
-                "last_step": max((line["step"] for line in lines["row"] + lines["incident"]), default=None),
-                "status": end.get("status", "unfinished"),
-                "error": end.get("error", ""),
-                "replaced_incidents": len(lines["incident"]) - len(_kept(chain, index, "incident")),
-            }
-        )
-    frame = pd.DataFrame(rows).astype({"first_step": "Int64", "last_step": "Int64"})
-    return frame.assign(started=_times(frame["started"]))
-
-
-def ranks(chain: list[Attempt]) -> pd.DataFrame:
-    columns: dict[str, list[float]] = next(
-        (a.lines["ranks"][-1]["columns"] for a in reversed(chain) if a.lines["ranks"]), {}
+def build(chain: list[Attempt]) -> RunData:
+    rows = _kept(chain, "row")
+    incidents = _kept(chain, "incident")
+    metrics, logged, logged_nans = _metrics([line for lines in rows for line in lines])
+    attempts = _attempts(chain, incidents)
+    return RunData(
+        name=_latest(chain, "name") or _name_by_place(chain[0].folder),
+        path=chain[-1].folder,
+        status=attempts["status"].iloc[-1],
+        hparams=_latest(chain, "hparams") or {},
+        job=_latest(chain, "job") or {},
+        metrics=metrics,
+        incidents=_incidents([line for lines in incidents for line in lines]),
+        attempts=attempts,
+        ranks=_ranks(chain),
+        logged=logged,
+        logged_nans=logged_nans,
     )
-    frame = pd.DataFrame({name: pd.Series(values, dtype=float) for name, values in columns.items()})
-    return frame.drop(columns="rank", errors="ignore").rename_axis("rank")
 
 
-def _times(seconds: pd.Series) -> pd.Series:
-    seconds = pd.to_numeric(seconds, errors="coerce")
-    return pd.to_datetime(seconds.where(seconds.between(0, 2**33)), unit="s", utc=True)
+def _latest(chain: list[Attempt], setting: str) -> Any:
+    return next((value for attempt in reversed(chain) if (value := attempt.setting(setting))), None)
+
+
+def _name_by_place(folder: str) -> str:
+    """A logger's ``version_N``, or else the record's own folder, which is named after the time."""
+    subfolder = posixpath.dirname(folder)
+    version = posixpath.basename(posixpath.dirname(subfolder))
+    numbered = posixpath.basename(subfolder) == record.SUBFOLDER and version.startswith("version_")
+    return version if numbered else posixpath.basename(folder)
+
+
+def _kept(chain: list[Attempt], kind: str) -> list[list[Line]]:
+    """Each attempt's lines from before the step at which a later one took over."""
+    kept = []
+    end = math.inf
+    for attempt in reversed(chain):
+        kept.append([line for line in attempt.lines[kind] if line["step"] < end])
+        if attempt.first_step is not None:
+            end = min(end, attempt.first_step)
+    return kept[::-1]
+
+
+def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, list[int]]]:
+    """The table, the stage of each of the user's columns, and the steps at which these were NaN."""
+    # Most rows have the keys of many others, and each such group goes into the table as one block.
+    blocks: dict[tuple[str | None, tuple[str, ...]], list[int]] = defaultdict(list)
+    for place, line in enumerate(rows):
+        blocks[line.get("stage"), tuple(line["metrics"])].append(place)
+    columns = _column_names(list(blocks))
+    places = {column: place for place, column in enumerate(dict.fromkeys(["step", "epoch", *columns.values()]))}
+    steps, positions = np.unique(np.array([line["step"] for line in rows], dtype=np.int64), return_inverse=True)
+    table = np.full((len(steps), len(places)), np.nan)
+    source = np.full(table.shape, -1, dtype=np.int32)  # of two values for one cell, the later line's counts
+    for (stage, keys), members in blocks.items():
+        values = np.array([list(rows[place]["metrics"].values()) for place in members], dtype=float)
+        cells = np.ix_(positions[members], np.array([places[columns[stage, key]] for key in keys], dtype=int))
+        order = np.array(members)[:, None]
+        table[cells] = np.where(order > source[cells], values, table[cells])
+        source[cells] = np.maximum(order, source[cells])
+    frame = pd.DataFrame(table, index=pd.Index(steps), columns=list(places))
+    frame["step"] = steps
+    if np.isfinite(table[:, places["epoch"]]).all():
+        frame["epoch"] = frame["epoch"].astype("int64")
+
+    logged = {
+        column: stage or names.stage_by_name(key)
+        for (stage, key), column in columns.items()
+        if column not in ("step", "epoch") and (stage is not None or not names.is_kit_key(key))
+    }
+    is_nan = np.isnan(table) & (source >= 0)
+    nans = {column: steps[is_nan[:, places[column]]].tolist() for column in logged}
+    # As in callback_metrics, the name that the user wrote stands for the value of the epoch.
+    for column in list(logged):
+        plain = names.unforked(column)
+        if plain and plain not in frame and len(names.forks_of(plain, logged)) == 2 and not names.is_step_fork(column):
+            frame[plain] = frame[column]
+            logged[plain] = logged[column]
+            nans[plain] = nans[column]
+    return frame, logged, {column: found for column, found in nans.items() if found}
+
+
+def _column_names(blocks: list[tuple[str | None, tuple[str, ...]]]) -> dict[tuple[str | None, str], str]:
+    """A name that is used twice stays with the kit, or else with the earlier stage. The other adds its stage."""
+    ranking = {stage: rank for rank, stage in enumerate([None, *names.STAGES])}
+    owners: dict[str, str | None] = {"step": None}
+    for stage, keys in sorted(blocks, key=lambda block: ranking.get(block[0], len(ranking))):
+        for key in keys:
+            owners.setdefault(key, stage)
+    return {
+        (stage, key): key if owners[key] == stage or key == "epoch" else f"{key} ({stage})"
+        for stage, keys in blocks
+        for key in keys
+    }
+
+
+def _incidents(lines: list[Line]) -> pd.DataFrame:
+    lines = sorted(lines, key=lambda line: (line["step"], _seconds(line) or 0))
+    columns: dict[str, Any] = {name: [line.get(name) for line in lines] for name in _INCIDENT_COLUMNS}
+    columns["step"] = np.array(columns["step"], dtype=np.int64)
+    columns["time"] = _times(lines)
+    return pd.DataFrame(columns) if lines else pd.DataFrame(columns).astype({"kind": object, "message": object})
+
+
+def _attempts(chain: list[Attempt], kept_incidents: list[list[Line]]) -> pd.DataFrame:
+    # A rank that fails first makes the others fail, or has them stopped.
+    ends = [
+        min(attempt.lines["end"], key=lambda line: (line["status"] != "failed", line.get("time", 0)), default={})
+        for attempt in chain
+    ]
+    last_steps = [
+        max((line["step"] for line in attempt.lines["row"] + attempt.lines["incident"]), default=None)
+        for attempt in chain
+    ]
+    replaced = [len(each.lines["incident"]) - len(kept) for each, kept in zip(chain, kept_incidents, strict=True)]
+    return pd.DataFrame(
+        {
+            "started": _times([next(iter(attempt.lines["start"]), {}) for attempt in chain]),
+            "first_step": pd.array([attempt.first_step for attempt in chain], dtype="Int64"),
+            "last_step": pd.array(last_steps, dtype="Int64"),
+            "status": [end.get("status", "unfinished") for end in ends],
+            "error": [end.get("error", "") for end in ends],
+            "replaced_incidents": replaced,
+        }
+    )
+
+
+def _ranks(chain: list[Attempt]) -> pd.DataFrame:
+    columns = next((each.lines["ranks"][-1]["columns"] for each in reversed(chain) if each.lines["ranks"]), {})
+    frame = pd.DataFrame({name: pd.Series(values, dtype=float) for name, values in columns.items() if name != "rank"})
+    return frame.rename_axis("rank")
+
+
+def _seconds(line: Line) -> float | None:
+    seconds = line.get("time")
+    return seconds if isinstance(seconds, (int, float)) and 0 <= seconds <= _LATEST_TIME else None
+
+
+def _times(lines: list[Line]) -> pd.DatetimeIndex:
+    return pd.to_datetime(np.array([_seconds(line) for line in lines], dtype=float), unit="s", utc=True)

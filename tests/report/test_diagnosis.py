@@ -117,7 +117,7 @@ def test_findings_give_their_evidence(columns, sentence):
 
 def test_incidents_are_summed_up_by_kind():
     incidents = [{"step": step, "kind": "nonfinite", "message": f"NaN at {step}."} for step in (3, 8)]
-    assert diagnose({}, [], incidents=incidents).endswith("at steps 3, 8. The first: NaN at 3.")
+    assert "at steps 3, 8. The first: NaN at 3. To find the operation" in diagnose({}, [], incidents=incidents)
 
 
 def test_a_guards_spikes_are_told_once_with_the_largest():
@@ -128,7 +128,8 @@ def test_a_guards_spikes_are_told_once_with_the_largest():
         for step, norm in ((900, 200), (919, 450))
     ]
     expected = "2 spikes, at steps 900, 919. The first: Skipped. The largest, at step 919, was 900× the usual norm."
-    assert diagnose(columns, incidents=incidents) == expected
+    (line,) = diagnose(columns, incidents=incidents).splitlines()
+    assert line.startswith(f"{expected} Look at the data")
     assert "spike between steps 900 and 909" in diagnose(columns, incidents=incidents[1:])
 
 
@@ -191,7 +192,8 @@ def test_real_runs():
     assert "Nearly every step is clipped: 100%" in train(limit=1e-3)
     with pytest.raises(RuntimeError):
         train(fail_at(7))
-    assert gk.load_run("out").diagnose() == "The run failed after step 6 with RuntimeError: out of luck"
+    failure = "The run failed after step 6 with RuntimeError: out of luck."
+    assert gk.load_run("out").diagnose() == f"{failure} Mend that, and resume from the last checkpoint."
 
 
 def test_after_a_real_rollback_the_effective_rate_is_the_one_that_the_optimizer_used():
@@ -216,7 +218,7 @@ def test_after_a_real_rollback_the_effective_rate_is_the_one_that_the_optimizer_
     (effective,) = [line for ax in run.plot().axes for line in ax.lines if "effective" in line.get_label()]
     assert effective.get_ydata().tolist() == pytest.approx(used)
     first, *rest = run.diagnose().splitlines()
-    assert first == "The learning rate rose 100× at step 60, from 0.02 to 2."
+    assert first.startswith("The learning rate rose 100× at step 60, from 0.02 to 2. Check the scheduler")
     assert [line[:12] for line in rest[:2]] == ["One rollback", "Rollback low"]
 
 

@@ -1,17 +1,23 @@
-"""Rules that turn a run's tables into sentences. docs/report.md lists their thresholds.
+"""Rules that turn a run's tables into findings. docs/report.md lists their thresholds.
 
 A false alarm costs trust, so the rules compare medians, and ask for changes far beyond a run's own noise.
 """
 
+import numpy as np
+
+from ..data import RunData
 from . import events, gradients, losses, speed
+from .evidence import Finding
 
 # Likely causes come before their symptoms.
-RULES = (
+_RULES = (
     events.failure,
+    events.reported_findings,
     losses.rate_jumps,
     events.incidents,
     events.lowered_rate,
     events.unreported_nonfinite,
+    events.nonfinite_metrics,
     events.loss_scale,
     gradients.vanished_layers,
     gradients.gradient_norm,
@@ -21,3 +27,9 @@ RULES = (
     speed.data_wait,
     speed.slowdown,
 )
+
+
+def diagnose(run: RunData) -> list[Finding]:
+    with np.errstate(all="ignore"):  # a run that blew up holds numbers near the end of float64
+        found = [finding for rule in _RULES for finding in rule(run)]
+    return [finding._replace(message=" ".join(finding.message.split())) for finding in found]

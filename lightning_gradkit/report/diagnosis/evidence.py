@@ -1,17 +1,50 @@
-"""The parts of a series that the rules compare, and the words for them."""
+"""A finding, the parts of a series that the rules compare, and the words for them."""
 
-import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 
+class Finding(NamedTuple):
+    check: str
+    step: int
+    names: Sequence[str]  # of the layers, parameters or keys concerned
+    message: str  # ends with what to do
+
+
 def tail(values: pd.Series) -> pd.Series:
-    return values.iloc[-max(3, len(values) // 10) :]
+    return values.iloc[-tail_length(len(values)) :]
 
 
 def head(values: pd.Series) -> pd.Series:
-    return values.iloc[: min(10, max(3, len(values) // 10))]
+    return values.iloc[: head_length(len(values))]
+
+
+def tail_length(rows: int) -> int:
+    return max(3, rows // 10)
+
+
+def head_length(rows: int) -> int:
+    return min(10, tail_length(rows))
+
+
+def median(values: pd.Series | np.ndarray) -> float:
+    """Of the values that are no NaN. pandas takes ten times as long, which a sweep of many runs notices."""
+    ordered = np.sort(values.to_numpy() if isinstance(values, pd.Series) else values)
+    count = len(ordered) - np.count_nonzero(np.isnan(ordered))
+    return float(ordered[(count - 1) // 2]) / 2 + float(ordered[count // 2]) / 2 if count else np.nan
+
+
+def shifted(values: np.ndarray) -> np.ndarray:
+    """Each row's predecessor."""
+    return np.concatenate([[np.nan], values])[:-1]
+
+
+def usual_level(values: pd.Series, at_least: int) -> np.ndarray:
+    """For each row, the median of the 25 before it."""
+    return shifted(values.rolling(25, min_periods=at_least).median().to_numpy())
 
 
 def when(values: pd.Series, step: int) -> str:
@@ -27,10 +60,6 @@ def times(factor: float) -> str:
     return f"{float(f'{factor:.2g}'):,.0f}×" if 10 <= factor < 1e9 else f"{factor:.2g}×"
 
 
-def of_optimizer(key: str) -> str:
-    return f" of optimizer {match[1]}" if (match := re.match(r"\w+/opt(\d+)/", key)) else ""
-
-
 def separate(steps: pd.Index, values: pd.Series) -> pd.Index:
     """The first step of each stretch of neighbouring rows."""
     return steps[np.diff(values.index.get_indexer(steps), prepend=-2) > 1]
@@ -38,6 +67,8 @@ def separate(steps: pd.Index, values: pd.Series) -> pd.Index:
 
 def untold(steps: pd.Index, values: pd.Series, incidents: pd.DataFrame) -> pd.Index:
     """Without the rows in which a guard has reported a spike."""
+    if not len(steps):
+        return steps
     told = values.index.searchsorted(incidents["step"][incidents["kind"] == "spike"])
     return steps[~np.isin(values.index.get_indexer(steps), told)]
 

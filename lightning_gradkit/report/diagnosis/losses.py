@@ -1,98 +1,143 @@
 """Findings about the loss, and the learning rate that drives it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from ..columns import RATES, finite, matching
-from .evidence import again, head, separate, tail, times, untold, when
+from .. import names
+from ..columns import RATES, RETURNED_VALIDATION, finite, matching, validation_losses
+from ..data import RunData
+from .evidence import Finding, again, head, median, separate, shifted, tail, times, untold, usual_level, when
 
-if TYPE_CHECKING:
-    from ..run import Run
+_MOST_JUMPS = 1000
 
 
-def rate_jumps(run: "Run") -> Iterator[str]:
-    loss_spikes = _loss_spikes(run.metrics)[1]
-    resumes = run.attempts["first_step"].iloc[1:].dropna()
-    for key in ["lr/max", *matching(run.metrics, RATES)]:
+def rate_jumps(run: RunData) -> Iterator[Finding]:
+    for key in matching(run.metrics, "lr/max") + matching(run.metrics, RATES):
         rates = finite(run.metrics, key)
-        steps = rates.index.to_series()
-        before = rates.shift().where(lambda rate: rate > 0)
-        factor = rates / before
-        # A warm-up grows as in the neighbouring row, or with the step. Its first steps may do anything.
-        expected = np.fmax(factor.shift().fillna(factor.shift(-1)), (steps + 1) / (steps.shift() + 1))
-        jumps: list[int] = []
-        for step in rates.index[(factor >= 4 * expected) & (steps.shift() >= 4)][:1000]:
-            place = rates.index.get_loc(step)
-            earlier, window = rates.iloc[:place], rates.index[place - 1 : place + 3]
-            usual_peak = earlier[earlier < rates[jumps].min() / 2].max() if jumps else earlier.max()
-            # A cyclic schedule also jumps, but only back to its peak, and does no harm.
-            if (
-                rates[step] >= 3 * usual_peak
-                or resumes.between(window[0], step).any()
-                or ((loss_spikes >= step) & (loss_spikes <= window[-1])).any()
-            ):
-                jumps.append(step)
-        if jumps:
-            step = jumps[0]
-            lower = rates.index[(rates.index > step) & (rates < np.sqrt(rates[step] * before[step]))]
-            back = f" It was down again by step {lower[0]}." if len(lower) else ""
-            yield (
-                f"The learning rate{'' if key == 'lr/max' else f' ({key})'} rose {times(factor[step])} "
-                f"{when(rates, step)}, from {before[step]:.3g} to {rates[step]:.3g}.{back}"
-                f"{again(pd.Index(jumps))}"
-            )
-            return
+        jumps = _harmful(run, rates, _jumps(rates))
+        if not jumps:
+            continue
+        step = jumps[0]
+        before = rates.shift()[step]
+        lower = rates.index[(rates.index > step) & (rates < np.sqrt(rates[step] * before))]
+        back = f" It was down again by step {lower[0]}." if len(lower) else ""
+        message = (
+            f"The learning rate{'' if key == 'lr/max' else f' ({key})'} rose {times(rates[step] / before)} "
+            f"{when(rates, step)}, from {before:.3g} to {rates[step]:.3g}.{back}{again(pd.Index(jumps))} "
+            "Check the scheduler, and any code that sets the rate."
+        )
+        yield Finding("rate_jump", step, [key], message)
+        return
 
 
-def _loss_spikes(metrics: pd.DataFrame) -> tuple[pd.DataFrame, pd.Index]:
-    """The windows' peaks beside their usual level, and the steps at which they stand out."""
+def _jumps(rates: pd.Series) -> np.ndarray:
+    """The places of the rows whose rate grew more than a warm-up explains."""
+    steps = rates.index.to_numpy()
+    before = shifted(rates.to_numpy())
+    factor = rates.to_numpy() / np.where(before > 0, before, np.nan)
+    # A warm-up grows as in the neighbouring row, or with the step. Its first steps may do anything.
+    neighbour = np.where(np.isnan(shifted(factor)), shifted(factor[::-1])[::-1], shifted(factor))
+    expected = np.fmax(neighbour, (steps + 1) / (shifted(steps) + 1))
+    return np.flatnonzero((factor >= 4 * expected) & (shifted(steps) >= 4))[:_MOST_JUMPS]
+
+
+def _harmful(run: RunData, rates: pd.Series, places: np.ndarray) -> list[int]:
+    """A cyclic schedule also jumps, but only back to its peak, and does no harm."""
+    if not len(places):
+        return []
+    loss_spikes = _loss_spikes(run.metrics)[2].to_numpy()
+    resumes = run.attempts["first_step"].iloc[1:].dropna().to_numpy(dtype=int)
+    steps = rates.index.to_numpy()
+    values = rates.to_numpy()
+    jumps: list[int] = []
+    for place in places:
+        earlier = values[:place]
+        usual = earlier[earlier < values[jumps].min() / 2] if jumps else earlier
+        soon = steps[: place + 3][-1]
+        if (
+            (len(usual) and values[place] >= 3 * usual.max())
+            or ((resumes >= steps[place - 1]) & (resumes <= steps[place])).any()
+            or ((loss_spikes >= steps[place]) & (loss_spikes <= soon)).any()
+        ):
+            jumps.append(place)
+    return steps[jumps].tolist()
+
+
+def _loss_spikes(metrics: pd.DataFrame) -> tuple[pd.Series, np.ndarray, pd.Index]:
+    """The windows' peaks, their usual level, and the steps at which they stand out."""
     peaks = finite(metrics, "loss/max" if "loss/max" in metrics else "loss/mean")
-    usual = peaks.shift().rolling(25, min_periods=2).median()
-    noise = peaks.diff().abs().rolling(101, center=True, min_periods=1).median()
-    progress = head(peaks).median() - usual if len(peaks) else usual
-    margin = np.fmax(np.fmax(15 * noise, usual.abs() / 2), progress / 4)
-    return pd.DataFrame({"peak": peaks, "usual": usual}), peaks.index[peaks - usual > margin]
+    usual = usual_level(peaks, at_least=2)
+    excess = peaks.to_numpy() - usual
+    stands_out = excess > np.fmax(abs(usual) / 2, (median(head(peaks)) - usual) / 4)
+    if stands_out.any():
+        stands_out &= excess > 15 * peaks.diff().abs().rolling(101, center=True, min_periods=1).median().to_numpy()
+    return peaks, usual, peaks.index[stands_out]
 
 
-def loss(run: "Run") -> Iterator[str]:
-    means = finite(run.metrics, "loss/mean")
-    if len(means) >= 6:
-        smooth = means.rolling(len(tail(means)), center=True, min_periods=2).median()
-        best, late = smooth.min(), tail(means).median()
-        # A blow-up makes a run noisy. The rows before it can stand for the noise if they are many, or long.
-        settled = len(means) >= 50 or means.index[-1] - means.index[0] >= 20 * (len(means) - 1)
-        noise = means.loc[: smooth.idxmin()].diff().abs().quantile(interpolation="lower") if settled else np.nan
-        noise = np.fmin(noise, means.diff().abs().median())
-        if late - best > max(abs(best) / 4, 6 * noise, (head(means).median() - best) / 4):
-            yield (
-                f"The loss rose and did not recover: it was {best:.4g} around step {smooth.idxmin()}, "
-                f"and ends at {late:.4g}."
-            )
-            return
-    levels, spikes = _loss_spikes(run.metrics)
-    spikes = untold(spikes, levels["peak"], run.incidents)
+def loss(run: RunData) -> Iterator[Finding]:
+    if rise := _lasting_rise(finite(run.metrics, "loss/mean")):
+        yield rise
+        return
+    peaks, usual, spikes = _loss_spikes(run.metrics)
+    spikes = untold(spikes, peaks, run.incidents)
     if len(spikes):
-        step = (levels["peak"] - levels["usual"])[spikes].idxmax()
-        yield (
-            f"The loss had a spike {when(levels['peak'], step)}: {levels['peak'][step]:.4g} against a usual "
-            f"{levels['usual'][step]:.4g}.{again(separate(spikes, levels['peak']))}"
+        step = (peaks - usual)[spikes].idxmax()
+        message = (
+            f"The loss had a spike {when(peaks, step)}: {peaks[step]:.4g} against a usual "
+            f"{usual[peaks.index.get_loc(step)]:.4g}.{again(separate(spikes, peaks))} Look at the data there, or "
+            "skip such steps with GradKit(recover=True)."
         )
+        yield Finding("loss_spike", step, [], message)
 
 
-def validation_loss(run: "Run") -> Iterator[str]:
-    held_out, training = finite(run.metrics, "loss/validation"), finite(run.metrics, "loss/mean")
-    if len(held_out) < 4:
-        return
-    best, step = held_out.min(), held_out.idxmin()
-    then = training.loc[:step].iloc[-5:]
-    if not len(then) or held_out.iloc[-3:].min() - best <= max(abs(best), held_out.iloc[0] - best) / 4:
-        return
-    if tail(training).median() < then.median():
-        yield (
-            f"The model overfits: the validation loss rose from {best:.4g} at step {step} to "
-            f"{held_out.iloc[-1]:.4g}, while the training loss fell from {then.median():.4g} to "
-            f"{tail(training).median():.4g}."
-        )
+def _lasting_rise(means: pd.Series) -> Finding | None:
+    if len(means) < 6:
+        return None
+    smooth = means.rolling(len(tail(means)), center=True, min_periods=2).median()
+    best = np.fmin.reduce(smooth.to_numpy())
+    late = median(tail(means))
+    if not late - best > max(abs(best) / 4, (median(head(means)) - best) / 4):
+        return None
+    step = smooth.idxmin()
+    # A blow-up makes a run noisy. The rows before it can stand for the noise if they are many, or long.
+    settled = len(means) >= 50 or means.index[-1] - means.index[0] >= 20 * (len(means) - 1)
+    noise = means.loc[:step].diff().abs().quantile(interpolation="lower") if settled else np.nan
+    if late - best <= 6 * np.fmin(noise, median(means.diff().abs())):
+        return None
+    message = (
+        f"The loss rose and did not recover: it was {best:.4g} around step {step}, and ends at {late:.4g}. Unless "
+        "the task got harder, resume from before the rise with a lower learning rate."
+    )
+    return Finding("loss_rose", step, ["loss/mean"], message)
+
+
+def validation_loss(run: RunData) -> Iterator[Finding]:
+    for key in validation_losses(run):
+        held_out = finite(run.metrics, key)
+        values = held_out.to_numpy()
+        if len(values) < 4:
+            continue
+        best = values.min()
+        if values[-3:].min() - best <= max(abs(best), values[0] - best) / 4:
+            continue
+        step = held_out.idxmin()
+        training = _training_loss(run)
+        # The first validations may come before the first row of training.
+        then = median(training.loc[:step].iloc[-5:] if len(training.loc[:step]) else training.iloc[:1])
+        now = median(tail(training))
+        if now < then:
+            source = "what validation_step returns" if key == RETURNED_VALIDATION else key
+            message = (
+                f"The model overfits: the validation loss ({source}) rose from {best:.4g} at step {step} to "
+                f"{values[-1]:.4g}, while the training loss fell from {then:.4g} to {now:.4g}. Use the checkpoint "
+                "of that step, and stop earlier or regularise more."
+            )
+            yield Finding("overfitting", step, [key], message)
+            return
+
+
+def _training_loss(run: RunData) -> pd.Series:
+    logged = [key for key, stage in run.logged.items() if stage == names.TRAIN and names.is_main_loss(key)]
+    return max((finite(run.metrics, key) for key in ["loss/mean", *logged]), key=lambda values: len(values) > 0)

@@ -1,0 +1,28 @@
+"""What a run recorded, as the diagnosis, the plots and the pages take it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(eq=False, repr=False)
+class RunData:
+    name: str
+    path: str
+    status: str
+    hparams: dict[str, Any]
+    job: dict[str, Any]
+    metrics: "pd.DataFrame"
+    incidents: "pd.DataFrame"
+    attempts: "pd.DataFrame"
+    ranks: "pd.DataFrame"
+    logged: dict[str, str]  # the user's columns, each with the stage that logged it
+    logged_nans: dict[str, list[int]]  # the steps at which one of them was NaN, which in a table is "not measured"
+
+    def ends_with_nan(self, key: str) -> bool:
+        if key not in self.logged_nans:
+            return False
+        last_number = self.metrics[key].last_valid_index()
+        return last_number is None or last_number < self.logged_nans[key][-1]

@@ -1,0 +1,30 @@
+"""What ``load_run`` and ``load_runs`` share: their argument, the optional libraries, and saving a page."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+
+
+def checked_path(path: Any) -> str:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+        raise ValueError(f"path must be a log directory or a URL, got {path!r}.")
+    return os.fspath(path)
+
+
+@contextmanager
+def report_extra() -> Iterator[None]:
+    """The report's libraries are optional, and slow to import."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f'The run report needs {error.name}. Run: pip install "lightning-gradkit[report]"') from error
+
+
+def save_page(page: str, path: str | os.PathLike) -> None:
+    storage, target = fsspec.core.url_to_fs(os.fspath(path))
+    if "file" in storage.protocol:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+    storage.pipe_file(target, page.encode(errors="replace"))
