@@ -51,6 +51,7 @@ _MODULES = {
     "speed_callbacks": "presets",
     "wandb_callbacks": "presets",
     "load_run": "report.run",
+    "load_runs": "report.runs",
 }
 __all__ = sorted(_MODULES)
 
@@ -95,6 +96,7 @@ if _TYPE_CHECKING:
     from .records.run_recorder import RunRecorder as RunRecorder
     from .records.wandb_reporter import WandbReporter as WandbReporter
     from .report.run import load_run as load_run
+    from .report.runs import load_runs as load_runs
     from .resume.exact_resume import ExactResume as ExactResume
     from .resume.step_checkpoint import StepCheckpoint as StepCheckpoint
     from .schedules.hold_schedulers import HoldSchedulers as HoldSchedulers
