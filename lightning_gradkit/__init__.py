@@ -7,6 +7,11 @@ __version__ = "0.1.0"
 
 # Names load on first use, so importing the kit costs nothing and picks neither of Lightning's two packages.
 _MODULES = {
+    "GradKit": "kit",
+    "GradientCallback": "engine.gradient_callback",
+    "GradientStep": "engine.step",
+    "Incident": "engine.incidents",
+    "TokenWeighting": "clipping.token_weighting",
     "AdaptiveLossMixin": "balancing.mixin",
     "GradNorm": "balancing.rules",
     "NormRatio": "balancing.rules",
@@ -67,13 +72,18 @@ if _TYPE_CHECKING:
     from .clipping.agc import AGC as AGC
     from .clipping.auto_clip import AutoClip as AutoClip
     from .clipping.grad_clip import GradClip as GradClip
+    from .clipping.token_weighting import TokenWeighting as TokenWeighting
     from .clipping.value_clip import ValueClip as ValueClip
     from .clipping.zclip import ZClip as ZClip
     from .core.functional import clip_grad_norm_ as clip_grad_norm_
     from .core.functional import grad_norm as grad_norm
+    from .engine.gradient_callback import GradientCallback as GradientCallback
+    from .engine.incidents import Incident as Incident
+    from .engine.step import GradientStep as GradientStep
     from .guards.nonfinite_guard import NonFiniteGuard as NonFiniteGuard
     from .guards.rollback.callback import Rollback as Rollback
     from .guards.spike_guard import SpikeGuard as SpikeGuard
+    from .kit import GradKit as GradKit
     from .monitors.data_wait_monitor import DataWaitMonitor as DataWaitMonitor
     from .monitors.device_monitor import DeviceMonitor as DeviceMonitor
     from .monitors.grad_monitor import GradMonitor as GradMonitor

@@ -24,9 +24,16 @@ from .records.run_recorder import RunRecorder
 from .records.wandb_reporter import WandbReporter
 
 
+class _Unchosen(float):
+    """A default that can be told from the same number given by the user."""
+
+
+_DEFAULT_MAX_NORM = _Unchosen(1.0)
+
+
 def basic_callbacks(
     *,
-    max_norm: float | None = 1.0,
+    max_norm: float | None = _DEFAULT_MAX_NORM,
     dirpath: str | os.PathLike[str] | None = None,
     log_every_n_steps: int | None = None,
     group_by: Callable[[Any], Any] | None = None,
@@ -40,7 +47,8 @@ def basic_callbacks(
     """Clipping, the non-finite guard, the monitors, a heartbeat, manual GC and the run record.
 
     Args:
-        max_norm: For GradClip. None leaves it out, to make room for another clipper.
+        max_norm: For GradClip. None leaves it out, to make room for another clipper. The default yields to a
+            Trainer or module that clips already.
         dirpath: Where the record and the heartbeat go. The Trainer's log directory by default.
         log_every_n_steps: For all of them. The Trainer's by default.
         group_by: For LossMonitor.
@@ -51,8 +59,10 @@ def basic_callbacks(
         save_batches, locate: For NonFiniteGuard.
     """
     every = log_every_n_steps
+    yields = isinstance(max_norm, _Unchosen)
+    clippers = [] if max_norm is None else [GradClip(max_norm, log_every_n_steps=every, yields_to_trainer=yields)]
     return [
-        *([] if max_norm is None else [GradClip(max_norm, log_every_n_steps=every)]),
+        *clippers,
         NonFiniteGuard(save_batches=save_batches, locate=locate, log_every_n_steps=every),
         GradMonitor(log_every_n_steps=every),
         LossMonitor(group_by=group_by, count_samples=count_samples, log_every_n_steps=every),

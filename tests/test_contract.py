@@ -24,8 +24,11 @@ from tests.support.trainers import make_trainer
 from tests.support.versions import LIGHTNING_REFUSES_THE_OTHER_NAME, WEIGHTS_ONLY, donates_buffers
 
 NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
-CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule"}
+CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule", "TokenWeighting"}
+NOTHING_UNDER_THEIR_KEY = {"DelayedCompile", "DeviceMonitor", "GradKit", "Heartbeat", "ManualGC", "WandbReporter"}
+NOTHING_UNDER_THEIR_KEY |= {"DataWaitMonitor", "SpeedMonitor"}
 ARGUMENTS = {
+    "TokenWeighting": {"count_tokens": len},
     "ValueClip": {"max_value": 0.1},
     "ZClip": {"warmup_steps": 3},
     "AdaGC": {"warmup_steps": 3},
@@ -44,7 +47,8 @@ def build(name, kit=gk):
 
 
 def all_together(kit=gk):
-    return [build(name, kit) for name in NAMES if name != "HoldSchedulers"]  # LRSchedule holds itself
+    # LRSchedule holds itself, and TokenWeighting refuses some of the set-ups.
+    return [build(name, kit) for name in NAMES if name not in ("HoldSchedulers", "TokenWeighting")]
 
 
 def trainer_for(*callbacks, **options):
@@ -91,7 +95,11 @@ def test_accumulation_and_a_second_fit(name, logger, tmp_path):
 
 @every_callback
 def test_two_optimizers_fast_dev_run_and_validate_alone(name):
-    assert train([build(name)], TwoOptimizers())[1].global_step == 24
+    if name == "TokenWeighting":
+        with pytest.raises(ValueError, match="one loss for all optimizers"):
+            train([build(name)], TwoOptimizers())
+    else:
+        assert train([build(name)], TwoOptimizers())[1].global_step == 24
     assert train([build(name)], fast_dev_run=True)[1].global_step == 1
     model = Regression()
     trainer_for(build(name)).validate(model, as_loader(make_batches()), verbose=False)
@@ -138,8 +146,9 @@ def lasting(rows):
 @every_callback
 def test_a_resumed_run_equals_an_uninterrupted_one(name):
     whole, whole_trainer = train([build(name), Keep()], enable_checkpointing=True)
-    state = torch.load("middle.ckpt", weights_only=True)["callbacks"].get(build(name).state_key, {"version": 1})
-    assert "version" in state
+    states = torch.load("middle.ckpt", weights_only=True)["callbacks"]
+    assert (build(name).state_key in states) == (name not in NOTHING_UNDER_THEIR_KEY)
+    assert all(state["version"] >= 1 for state in states.values())
     with zipfile.ZipFile("middle.ckpt") as archive:
         pickled = archive.read(next(entry for entry in archive.namelist() if entry.endswith("data.pkl")))
     assert not any("lightning_gradkit." in str(argument) for _, argument, _ in pickletools.genops(pickled))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..engine.callback import callbacks_of
+from ..engine.coordinator import enlist
 from ..engine.framework import check_import_name, pl
 from .callback import LossWeightLog
 from .ledger import CHECKPOINT_KEY, ledger_of
@@ -44,8 +44,8 @@ def _extend(
 def _set_trainer(set_inherited: Callable[[Any, Any], None], module: Any, trainer: Any) -> None:
     set_inherited(module, trainer)
     check_import_name(trainer)
-    if isinstance(trainer, pl.Trainer) and not callbacks_of(trainer, LossWeightLog):
-        trainer.callbacks = [LossWeightLog(), *trainer.callbacks]  # type: ignore[attr-defined]
+    if isinstance(trainer, pl.Trainer):
+        enlist(trainer, LossWeightLog)
 
 
 def _save(module: Any, checkpoint: dict[str, Any], *_: Any, **__: Any) -> None:

@@ -1,13 +1,14 @@
 """The callback that the mixin adds to its Trainer: batch boundaries, logging and clean-up."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 
-from ..engine.callback import KitCallback, Metrics
+from ..engine.callback import KitCallback
 from ..engine.framework import pl
+from ..engine.member import Metrics
 from . import compat
 from .layer import LayerWatch
 from .ledger import CHECKPOINT_KEY, Ledger, ledger_of
@@ -36,16 +37,14 @@ class LossWeightLog(KitCallback):
     def __init__(self) -> None:
         super().__init__()
         self._modules: dict[str, Any] = {}  # by path; "" is the Trainer's own module
-        self._undo = ExitStack()
         self._counts: dict[str, float] = {}
         self._told: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return LossWeightLog, ()
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def attach(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._modules = {path: m for path, m in pl_module.named_modules() if isinstance(m, Balanced)}
-        super().setup(trainer, pl_module, stage)
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._modules:
@@ -57,7 +56,7 @@ class LossWeightLog(KitCallback):
                 f"AdaptiveLossMixin cannot probe gradients under {type(trainer.strategy).__name__}. Use DDP, "
                 "FSDPStrategy or ModelParallelStrategy."
             )
-        self._undo.callback(compat.keep_compiled_buffers())
+        self.undo.callback(compat.keep_compiled_buffers())
         self._told = set()
         for ledger in self._ledgers():
             ledger.rule = None
@@ -68,8 +67,8 @@ class LossWeightLog(KitCallback):
         for path, module in self._modules.items():
             ledger = ledger_of(module)
             ledger.watch = LayerWatch(trainer.strategy.model or module, module._loss_rule().reuse_gradients)
-            self._undo.callback(setattr, ledger, "watch", None)
-            self._undo.callback(ledger.watch.close)
+            self.undo.callback(setattr, ledger, "watch", None)
+            self.undo.callback(ledger.watch.close)
             self._counts[_key(path, "nonfinite")] = float(ledger.nonfinite)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -164,7 +163,6 @@ class LossWeightLog(KitCallback):
             ledger.losses, ledger.calls_since_probe = dict(losses), {}  # the next call probes
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._undo.close()
         self._count_calls(None)
         if exception is None:
             for module in self._modules.values():

@@ -5,46 +5,51 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engine.gradient_callback import GradientCallback
-from ..engine.step import GradientStep
+from ..core.sharding import Norms
+from ..engine.step import StepRecord
+from .clipper import Clipper
 
 State = dict[str, Tensor]
 
 
-class AdaptiveClipper(GradientCallback):
+class AdaptiveClipper(Clipper):
     """Keeps a few tensors for each optimizer, beside the norms, and moves them on after healthy steps only."""
 
-    clips = True
     norm_type = 2.0
 
     def __init__(
         self,
+        exclude: str | Sequence[str] | None,
         optimizers: int | Sequence[int] | None,
         log_every_n_steps: int | None,
         rank_local: str | Sequence[str] | None,
+        joint: bool,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.reset()
 
     def reset(self) -> None:
         self._states: dict[int, State] = {}
 
-    def fit_state(self, state: State, step: GradientStep) -> State:
+    def fit_state(self, state: State, step: StepRecord) -> State:
         """Return the state, empty at first, in the shapes that ``advance`` will return."""
         raise NotImplementedError
 
-    def advance(self, state: State, step: GradientStep) -> tuple[Tensor, State]:
+    def advance(self, state: State, measured: Norms) -> tuple[Tensor, State]:
         """Return the factor and the next state, as new tensors and with no host read."""
         raise NotImplementedError
 
-    def propose(self, step: GradientStep) -> Tensor:
+    def propose(self, step: StepRecord) -> Tensor:
         like = step.edited.present
         known = self._states.get(step.optimizer_index, {})
         state = self.fit_state({name: value.to(like) for name, value in known.items()}, step)
-        factor, following = self.advance(state, step)
-        healthy = step.healthy.to(like.device, non_blocking=True)
-        self._states[step.optimizer_index] = {name: following[name].where(healthy, state[name]) for name in state}
-        return factor
+        norms = self.included_norms(step)
+        factor, following = self.advance(state, norms)
+        # A loss that is switched off says nothing about the norms to come, and would teach a limit of 0.
+        has_signal = norms.total() > 0
+        learns = step.healthy.to(like.device, non_blocking=True) & has_signal
+        self._states[step.optimizer_index] = {name: following[name].where(learns, state[name]) for name in state}
+        return self.on_included(step, factor.where(has_signal, 1.0))
 
     def save_state(self) -> dict[str, Any]:
         return {"states": dict(self._states)}

@@ -6,16 +6,16 @@ import torch
 
 from ..core import arguments
 from ..core.compat import fsdp1_slices
-from ..core.names import check_patterns, matches
+from ..core.names import matches
 from ..core.sharding import Layout
 from ..engine.framework import pl
-from ..engine.gradient_callback import GradientCallback
 from ..engine.layouts import check_whole_parameters
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
+from .clipper import Clipper
 from .units import FlatUnits, Units, unit_norms
 
 
-class AGC(GradientCallback):
+class AGC(Clipper):
     """Clip each unit's gradient to a fraction of that unit's weight norm, before any other clipping.
 
     A unit is a slice along dimension 0, or a whole tensor of at most one dimension. Logs the same keys as
@@ -30,7 +30,7 @@ class AGC(GradientCallback):
         >>> trainer = L.Trainer(callbacks=[gk.AGC(0.01, exclude="head")])
     """
 
-    clips = True
+    edits = True
     edit_order = 2
 
     def __init__(
@@ -42,19 +42,18 @@ class AGC(GradientCallback):
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.clipping = arguments.number("clipping", clipping, above=0)
         self.eps = arguments.number("eps", eps, above=0)
-        self.exclude = arguments.patterns("exclude", exclude)
         self._units: dict[int, tuple[Layout, dict[int, Units]]] = {}
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         check_whole_parameters(trainer, "AGC")
-        check_patterns("exclude", self.exclude, self.parameter_names(trainer))
 
-    def edit(self, step: GradientStep) -> bool:
+    def edit(self, step: StepRecord) -> bool:
         gradients = dict(zip(step.positions, step.gradients, strict=True))
         # A rank with no gradient still has its share of the weights to give.
         units = {place: each for place, each in self._units_of(step).items() if place in gradients or each.groups}
@@ -68,7 +67,7 @@ class AGC(GradientCallback):
                     units[place].scale_(gradients[place], own)
         return True
 
-    def _units_of(self, step: GradientStep) -> dict[int, Units]:
+    def _units_of(self, step: StepRecord) -> dict[int, Units]:
         layout, index = step.layout, step.optimizer_index
         if index not in self._units or self._units[index][0] is not layout:
             assert step.trainer.strategy.model is not None

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.gradients import clip_factor
-from ..engine.step import GradientStep
+from ..core.sharding import Norms
+from ..engine.step import StepRecord
 from .adaptive import AdaptiveClipper, State
 
 
@@ -25,20 +26,23 @@ class AutoClip(AdaptiveClipper):
         percentile: float = 10.0,
         history_size: int = 10_000,
         *,
+        exclude: str | Sequence[str] | None = None,
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.percentile = arguments.number("percentile", percentile, at_least=0, at_most=100)
         self.history_size = arguments.integer("history_size", history_size, at_most=1_000_000)
 
-    def fit_state(self, state: State, step: GradientStep) -> State:
+    def fit_state(self, state: State, step: StepRecord) -> State:
         # The host does not know whether this norm will count, so it makes room. NaN is an empty place.
         room = step.edited.present.new_full((1,), math.nan)
         return {"history": torch.cat([room, *state.values()])[-self.history_size :]}
 
-    def advance(self, state: State, step: GradientStep) -> tuple[Tensor, State]:
-        norm = step.edited.total()
+    def advance(self, state: State, measured: Norms) -> tuple[Tensor, State]:
+        norm = measured.total()
         history = torch.cat([state["history"][1:], norm[None]])
+        history = history.where(history > 0, math.nan)  # version 0.1 also kept zeros
         return clip_factor(norm, history.nanquantile(self.percentile / 100)), {"history": history}

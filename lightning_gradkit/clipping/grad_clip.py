@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.gradients import clip_factor
-from ..engine.gradient_callback import GradientCallback
-from ..engine.step import GradientStep
+from ..engine.framework import pl
+from ..engine.step import StepRecord
+from .clipper import Clipper
 
 
-class GradClip(GradientCallback):
+class GradClip(Clipper):
     """Scale the stepping optimizer's gradients so that their global norm is at most ``max_norm``.
 
     It runs after accumulation and unscaling. Non-finite gradients are counted and left as they are: add
@@ -21,12 +22,13 @@ class GradClip(GradientCallback):
     Args:
         max_norm: The largest norm that reaches the optimizer.
         norm_type: Any p above 0, or ``inf``.
+        exclude: Names or patterns of modules and parameters that neither count towards the limit nor are clipped.
+        yields_to_trainer: Only log if the Trainer or the module clips already, where otherwise it refuses.
 
     Example:
         >>> trainer = L.Trainer(callbacks=[gk.GradClip(1.0)])
     """
 
-    clips = True
     norm_type: float
 
     def __init__(
@@ -34,16 +36,28 @@ class GradClip(GradientCallback):
         max_norm: float = 1.0,
         norm_type: float = 2.0,
         *,
+        exclude: str | Sequence[str] | None = None,
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
+        yields_to_trainer: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.max_norm = arguments.number("max_norm", max_norm, above=0, allow_inf=True)
         self.norm_type = arguments.norm_order(norm_type)
+        self.yields_to_trainer = arguments.flag("yields_to_trainer", yields_to_trainer)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | ({} if self.max_norm == 1 else {"max_norm": self.max_norm})
+        return super().identity() | ({} if self.max_norm == 1 else {"max_norm": self.max_norm}) | self._exclusions()
 
-    def propose(self, step: GradientStep) -> Tensor:
-        return clip_factor(step.edited.total(self.norm_type), self.max_norm)
+    def check_trainer(self, trainer: pl.Trainer) -> None:
+        if self.yields_to_trainer:
+            hook = type(trainer.lightning_module).configure_gradient_clipping
+            self.clips = not trainer.gradient_clip_val and hook is pl.LightningModule.configure_gradient_clipping
+            self.undo.callback(delattr, self, "clips")
+        super().check_trainer(trainer)
+
+    def propose(self, step: StepRecord) -> Tensor:
+        norm = self.included_norms(step).total(self.norm_type)
+        return self.on_included(step, clip_factor(norm, self.max_norm))

@@ -7,36 +7,43 @@ import torch
 
 from ..core import arguments
 from ..core.gradients import as_real, by_device_and_dtype
-from ..engine.gradient_callback import GradientCallback
-from ..engine.step import GradientStep
+from ..core.names import matches
+from ..engine.step import StepRecord
+from .clipper import Clipper
 
 
-class ValueClip(GradientCallback):
+class ValueClip(Clipper):
     """Clamp every gradient entry to ``[-max_value, max_value]``, before any clipping by norm.
 
     A complex entry's two parts are clamped separately. As in torch, inf is clamped and NaN stays; both count
     in ``grad/nonfinite``. Logs the same keys as ``GradClip``.
     """
 
-    clips = True
+    edits = True
     edit_order = 1
 
     def __init__(
         self,
         max_value: float,
         *,
+        exclude: str | Sequence[str] | None = None,
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.max_value = arguments.number("max_value", max_value, above=0)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"max_value": self.max_value}
+        return super().identity() | {"max_value": self.max_value} | self._exclusions()
 
-    def edit(self, step: GradientStep) -> bool:
-        for group in by_device_and_dtype(as_real(step.gradients)):
+    def edit(self, step: StepRecord) -> bool:
+        gradients = step.gradients
+        if self.exclude:
+            pairs = zip(step.names, gradients, strict=True)
+            gradients = [gradient for name, gradient in pairs if not matches(name, self.exclude)]
+        for group in by_device_and_dtype(as_real(gradients)):
             limit = min(self.max_value, torch.finfo(group[0].dtype).max)
             torch._foreach_clamp_min_(group, -limit)
             torch._foreach_clamp_max_(group, limit)

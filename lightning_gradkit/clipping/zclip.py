@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.gradients import clip_factor
-from ..engine.step import GradientStep
+from ..core.sharding import Norms
+from ..engine.step import StepRecord
 from .adaptive import AdaptiveClipper, State
 
 
@@ -28,20 +29,22 @@ class ZClip(AdaptiveClipper):
         z_threshold: float = 2.5,
         warmup_steps: int = 25,
         *,
+        exclude: str | Sequence[str] | None = None,
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(exclude, optimizers, log_every_n_steps, rank_local, joint)
         self.alpha = arguments.number("alpha", alpha, above=0, below=1)
         self.z_threshold = arguments.number("z_threshold", z_threshold, above=0)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=2)  # one norm has no variance
 
-    def fit_state(self, state: State, step: GradientStep) -> State:
+    def fit_state(self, state: State, step: StepRecord) -> State:
         return state or dict.fromkeys(("count", "mean", "variance"), torch.zeros_like(step.edited.total()))
 
-    def advance(self, state: State, step: GradientStep) -> tuple[Tensor, State]:
-        norm, mean, variance = step.edited.total(), state["mean"], state["variance"]
+    def advance(self, state: State, measured: Norms) -> tuple[Tensor, State]:
+        norm, mean, variance = measured.total(), state["mean"], state["variance"]
         # A warm-up of nothing but zeros would clip to zero for ever, so it starts again.
         count = state["count"].where((mean > 0) | (state["count"] < self.warmup_steps), 0)
         warm = count >= self.warmup_steps

@@ -24,7 +24,7 @@ class _Incidents(KitCallback):
         super().__init__()
         self.seen: list[Incident] = []
 
-    def write_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
         self.seen.append(incident)
 
 

@@ -1,6 +1,9 @@
-"""Every access to a private part of Lightning or torch that the shared runtime makes, each with its reason."""
+"""Every access to a private part of Lightning or torch that the engine makes, each with its reason."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +12,61 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from ..core.compat import local_shard
+from ..core.requirements import require
 from .framework import pl
+from .patches import wrap
+
+
+def require_loop(trainer: pl.Trainer) -> None:
+    require(
+        "lightning_gradkit",
+        trainer,
+        "fit_loop.epoch_loop._batches_that_stepped",
+        "fit_loop._should_accumulate",
+        "_checkpoint_connector.restore_callbacks",
+        "_logger_connector._callback_metrics",
+    )
+
+
+def require_scaler(feature: str, scaler: GradScaler) -> None:
+    require(feature, scaler, "_scale", "_per_optimizer_states")
+
+
+def list_while_restoring(undo: ExitStack, trainer: Any, parts: Sequence[pl.Callback]) -> None:
+    """Have Lightning load the parts' state. From a hook of ours, it would first warn that they are missing."""
+
+    def restore_callbacks(original: Callable[[], None]) -> None:
+        listed = trainer.callbacks
+        trainer.callbacks = [*parts, *listed]
+        try:
+            original()
+        finally:
+            trainer.callbacks = listed
+
+    if parts:
+        wrap(undo, trainer._checkpoint_connector, "restore_callbacks", restore_callbacks)
+
+
+def collective_timeout(trainer: pl.Trainer) -> timedelta | None:
+    """What the user gave the strategy, which keeps it private."""
+    return getattr(trainer.strategy, "_timeout", None)
+
+
+def callback_metrics(trainer: pl.Trainer) -> dict[str, Any]:
+    """The public property computes all of ``self.log`` on each access, and with ``sync_dist`` that is a collective."""
+    return trainer._logger_connector._callback_metrics
+
+
+def runs_local_sgd(trainer: pl.Trainer) -> bool:
+    """Whether DDP runs post-local SGD, whose gradients differ by rank. Lightning keeps that to itself."""
+    return getattr(trainer.strategy, "_model_averager", None) is not None
+
+
+def has_hook_after_gradient(parameter: Tensor) -> bool:
+    """Both of torch's ways to update inside backward leave a private mark, and no public one."""
+    return bool(
+        getattr(parameter, "_post_accumulate_grad_hooks", None) or hasattr(parameter, "_in_backward_optimizers")
+    )
 
 
 def logger_step(trainer: pl.Trainer) -> int:

@@ -1,20 +1,32 @@
-"""The record of something that changed a run unasked."""
+"""Incidents: what changed a run unasked, or needs the user's attention."""
 
 import logging
 import time
+import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .framework import pl
+
 log = logging.getLogger("lightning_gradkit")
+
+_ALWAYS_PRINTED = 4  # of one kind; then the 8th, the 16th and so on
 
 
 @dataclass(frozen=True)
 class Incident:
-    """What happened, and where in the run. ``step`` is on the loggers' axis.
+    """What happened, and where in the run. Any callback or module gets it in ``on_incident(trainer, incident)``.
 
-    ``details`` holds JSON values. Gradient incidents give ``loss``, ``norm``, ``usual_norm``, ``lr`` and
-    ``layers``, each where it is known.
+    Attributes:
+        kind: A word such as "nonfinite", "spike", "rollback" or "finding".
+        message: What happened, in a sentence or two.
+        step: On the loggers' axis.
+        rank: The rank that it is about.
+        details: JSON values. Gradient incidents give ``loss``, ``norm``, ``usual_norm``, ``lr`` and ``layers``,
+            each where it is known.
+        time: In seconds since 1970.
     """
 
     kind: str
@@ -27,15 +39,38 @@ class Incident:
     time: float = field(default_factory=time.time)
 
 
-class Console:
-    """Prints the first few incidents of each kind, then the 8th, the 16th and so on."""
+class Announcer:
+    """Prints a run's incidents and hands them to their listeners, on the rank and thread that report them."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()  # by kind
+        self._episodes: Counter[str] = Counter()
+        self._latest_step: dict[str, int] = {}
 
-    def show(self, incident: Incident) -> None:
-        self._counts[incident.kind] += 1
-        count = self._counts[incident.kind]
-        if count <= 4 or count.bit_count() == 1:
-            more = f" ({count} of this kind so far; not all are printed.)" if count >= 4 else ""
+    def announce(self, trainer: pl.Trainer, members: Sequence[pl.Callback], incident: Incident, quiet: bool) -> None:
+        self.counts[incident.kind] += 1
+        if not quiet:
+            self._print(incident)
+        everyone = [*members, *trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
+        for listener in {id(each): each for each in everyone if hasattr(each, "on_incident")}.values():
+            try:
+                listener.on_incident(trainer, incident)
+            except Exception as error:  # noqa: BLE001 - a pager that is down must not end the run
+                name = f"{type(listener).__name__}.on_incident"
+                warnings.warn(f"{name} failed, and training goes on. {type(error).__name__}: {error}", stacklevel=2)
+
+    def _print(self, incident: Incident) -> None:
+        """Incidents of one kind on successive steps are one episode, and only its first is printed."""
+        kind = incident.kind
+        if kind == "finding":  # each is another matter, and comes once
+            log.warning("gradkit, step %d: %s", incident.step, incident.message)
+            return
+        continues = incident.step - self._latest_step.get(kind, -2) in (0, 1)
+        self._latest_step[kind] = incident.step
+        if continues:
+            return
+        self._episodes[kind] += 1
+        count = self._episodes[kind]
+        if count <= _ALWAYS_PRINTED or count.bit_count() == 1:
+            more = f" ({self.counts[kind]} of this kind so far; not all are printed.)" * (count >= _ALWAYS_PRINTED)
             log.warning("gradkit, step %d: %s%s", incident.step, incident.message, more)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .callback import KitCallback, callbacks_of
+from .callback import KitCallback
+from .coordinator import coordinator_of, members_of
 from .framework import pl
 
 # Named one by one: the rest of the environment may hold secrets.
@@ -46,9 +47,19 @@ def rank_table(trainer: pl.Trainer) -> dict[str, list[float]]:
     """The monitors' latest per-rank tables side by side: column -> one value per rank. For rank 0."""
     return {
         column: list(values)
-        for callback in callbacks_of(trainer, KitCallback)
+        for callback in members_of(trainer, KitCallback)
         for column, values in getattr(callback, "rank_table", {}).items()
     }
+
+
+def end_status(trainer: pl.Trainer, exception: BaseException | None) -> str:
+    """For ``release``: finished, pre-empted, interrupted or failed."""
+    coordinator = coordinator_of(trainer)
+    if coordinator is not None and coordinator.preempted:
+        return "pre-empted"
+    if exception is None:
+        return "finished"
+    return "interrupted" if is_interruption(exception) else "failed"
 
 
 def is_interruption(exception: BaseException) -> bool:

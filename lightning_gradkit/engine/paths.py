@@ -1,9 +1,12 @@
 """Where a run's files go."""
 
 import os
+import threading
+from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from .framework import pl
 from .record_format import check_protocol
@@ -34,6 +37,21 @@ def join(location: str, *names: str) -> str:
         return os.path.join(location, *names)
     base, mark, query = location.partition("?")
     return "/".join([base.removesuffix("/"), *names]) + mark + query
+
+
+def write_atomically(location: str, data: bytes) -> None:
+    """Readers see the old content or the new. An object store does that by itself."""
+    filesystem, path = fsspec.core.url_to_fs(location)
+    if not isinstance(filesystem, LocalFileSystem):
+        filesystem.pipe_file(path, data)
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = Path(f"{path}.{os.getpid()}.{threading.get_ident()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def run_directory(trainer: pl.Trainer) -> str:

@@ -1,6 +1,8 @@
-"""The record of one optimizer step, which all gradient callbacks share."""
+"""One optimizer step: what users' callbacks see of it, and the whole record that the kit's own share."""
 
+import copy
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -15,44 +17,125 @@ from . import compat
 from .framework import pl
 
 _ON_HOST = torch.tensor(False, device="cpu"), torch.tensor(True, device="cpu")
+_LOWEST_SCALE = 1.001  # a loss scale of 1, and what averaging over ranks may add to it
 
 
 class GradientStep:
-    """One optimizer's unscaled gradients on their way to an update.
+    """An optimizer's true, unscaled gradients on their way to an update. Do not keep it beyond the call.
 
     Attributes:
+        trainer: The Trainer.
+        optimizer: The optimizer that is about to step. With ``joint=True``, the first of them.
+        optimizer_index: Its place in ``trainer.optimizers``.
+        gradients: This rank's part of each gradient, as plain tensors. Change them in ``edit`` only.
+    """
+
+    trainer: pl.Trainer
+    optimizer: Optimizer
+    optimizer_index: int
+    gradients: list[Tensor]
+
+    @property
+    def names(self) -> list[str]:
+        """The parameters' names, in the order of ``gradients``."""
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The parameters, in the order of ``gradients``."""
+        raise NotImplementedError
+
+    def total_norm(self, p: float = 2.0) -> Tensor:
+        """The norm of all gradients, over all ranks: after the edits so far, and before any factor."""
+        raise NotImplementedError
+
+    @property
+    def loss(self) -> float | None:
+        """The unscaled loss, as a mean over the ranks. Known to callbacks that have a ``judge``."""
+        raise NotImplementedError
+
+    @property
+    def finite(self) -> Tensor:
+        """Whether the gradients came from backward without NaN and inf, on all ranks."""
+        raise NotImplementedError
+
+    @property
+    def skipped(self) -> Tensor:
+        """For ``observe``: whether a guard or the loss scaler has refused the step."""
+        raise NotImplementedError
+
+    @property
+    def learning_rate(self) -> float:
+        """The largest of the optimizer's groups."""
+        raise NotImplementedError
+
+
+class StepRecord(GradientStep):
+    """The pass's own record of a step. Nothing beyond ``GradientStep`` is public.
+
+    Attributes:
+        optimizers, optimizer_indices: Several for a joint step.
         positions: Which of ``layout.parameters`` have a gradient on this rank.
-        gradients: Their local entries. Emptied when the pipeline is done.
-        before: The norms as they came from backward.
+        before: The true norms as they came from backward.
         edited: The norms after ``edit``, from which clippers propose.
-        factor: What was applied: a scalar, or one per entry of ``layout.names``. None if nothing was.
+        factor: What the clippers applied: a scalar, or one per entry of ``layout.names``. None if nothing.
         vetoed: Whether a guard refused the step.
     """
 
     before: Norms
     edited: Norms
 
-    def __init__(self, trainer: pl.Trainer, optimizer: Optimizer, optimizer_index: int, layout: Layout) -> None:
-        self.trainer, self.optimizer, self.optimizer_index = trainer, optimizer, optimizer_index
+    def __init__(self, trainer: pl.Trainer, indices: Sequence[int], layout: Layout) -> None:
+        self.trainer = trainer
+        self._choose_optimizers(indices)
         self.layout = layout
         self.scaler: GradScaler | None = compat.active_scaler(trainer)
         self.positions: list[int] = []
-        self.gradients: list[Tensor] = []
+        self.gradients = []
         self.factor: Tensor | None = None
         self.own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
         self.nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
         self.error: Exception | None = None  # raised once the step is counted and undone
-        self.has_gradients = self.measured = self.guarded = self.vetoed = False
+        self.has_gradients = False
+        self.measured = False
+        self.guarded = False
+        self.vetoed = False
+        self.left_to_scaler = False  # vetoed, but only as the scaler's own search, which needs nothing from us
+        self.settled = False  # the gradients are no longer those that were measured
+
+    def _choose_optimizers(self, indices: Sequence[int]) -> None:
+        self.optimizer_indices = list(indices)
+        self.optimizers = [self.trainer.optimizers[index] for index in indices]
+        self.optimizer_index = indices[0]
+        self.optimizer = self.optimizers[0]
+
+    def for_optimizer(self, index: int) -> "StepRecord":
+        """A finished joint step, as the step of one of its optimizers."""
+        single = copy.copy(self)
+        single._choose_optimizers([index])
+        return single
 
     def find_gradients(self, writable: bool) -> None:
-        # Lightning leaves the unscaling to a fused optimizer, which comes too late for us.
-        if self.scaler is not None and not compat.is_unscaled(self.scaler, self.optimizer):
-            self.scaler.unscale_(self.optimizer)
         self.positions, self.gradients = local_gradients(self.layout.parameters, writable)
         self.has_gradients = bool(self.gradients)
 
+    @property
+    def names(self) -> list[str]:
+        return [self.layout.local_names[position] for position in self.positions]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [self.layout.parameters[position] for position in self.positions]
+
     def total_norm(self, p: float = 2.0) -> Tensor:
-        """The true global norm before any clipping."""
+        if p in self.edited.per_tensor:
+            return self.edited.total(p)
+        if self.settled:
+            raise ValueError(f"The {p:g}-norm was not measured. Set norm_type = {p:g} on your callback's class.")
+        return self.layout.measure(self.positions, self.gradients, [p]).total(p)
+
+    def raw_norm(self, p: float = 2.0) -> Tensor:
+        """The true global norm before any edit or clip."""
         return self.before.total(p)
 
     @cached_property
@@ -60,14 +143,20 @@ class GradientStep:
         norm = self.before.total(next(iter(self.before.per_tensor)))
         return _ON_HOST[norm.item() < math.inf] if self.on_host else norm < math.inf
 
-    @cached_property
+    @property
     def skipped(self) -> Tensor:
-        """Whether the weights stay as they are. Valid once the guards have judged."""
         device = self.before.present.device if self.measured else self.layout.device
-        if self.vetoed or not self.has_gradients or self.scaler is None:
-            return torch.full((), self.vetoed or not self.has_gradients, dtype=torch.bool, device=device)
+        known = self.vetoed or not self.has_gradients
+        if known or self.scaler is None:
+            return _ON_HOST[known] if device.type == "cpu" else torch.full((), known, dtype=torch.bool, device=device)
+        return self._overflowed
+
+    @cached_property
+    def _overflowed(self) -> Tensor:
         if self.measured:
             return ~self.finite
+        assert self.scaler is not None
+        device = self.layout.device
         flags = [flag.to(device).sum() for flag in compat.overflow_flags(self.scaler, self.optimizer)]
         return torch.stack(flags).sum() > 0 if flags else torch.zeros((), dtype=torch.bool, device=device)
 
@@ -92,7 +181,8 @@ class GradientStep:
 
     @cached_property
     def loss(self) -> float | None:
-        """For guards: the unscaled loss behind these gradients, None if Lightning saw no backward."""
+        if not self.guarded:
+            return None
         loss, known, _ = self.before.extras.tolist()
         return loss / known if known else None
 
@@ -100,13 +190,21 @@ class GradientStep:
     def is_scale_search(self) -> bool:
         """For guards: whether this is an overflow that the scaler can still cure by lowering its scale."""
         overflow = self.scaler is not None and not self.finite and not self.nan_loss
-        return overflow and self.before.extras[2].item() > 1.001
+        return overflow and self.before.extras[2].item() > _LOWEST_SCALE
 
     @property
     def learning_rate(self) -> float:
-        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+        return max((float(group.get("lr") or 0) for each in self.optimizers for group in each.param_groups), default=0)
+
+    @property
+    def is_one_of_several(self) -> bool:
+        return len(self.optimizers) < len(self.trainer.optimizers)
 
     @property
     def key_infix(self) -> str:
-        """``opt0/`` and so on in metric keys, when there are several optimizers."""
-        return f"opt{self.optimizer_index}/" if len(self.trainer.optimizers) > 1 else ""
+        """``opt0/`` and so on in metric keys, when there are other optimizers."""
+        return f"opt{self.optimizer_index}/" if self.is_one_of_several else ""
+
+    @property
+    def message_prefix(self) -> str:
+        return f"Optimizer {self.optimizer_index} ({type(self.optimizer).__name__}): " if self.is_one_of_several else ""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.devices import beside, number_if_free
 from ..core.norms import combine
 from ..core.window import Window
-from .step import GradientStep
+from .step import StepRecord
 
 _USUAL_SPAN = 9
 
@@ -24,9 +24,9 @@ class Tally:
         self._recent: deque[Tensor] = deque(maxlen=_USUAL_SPAN)  # the per-tensor norms of healthy steps
         self.prefix = "grad/"
 
-    def add(self, step: GradientStep, p: float, clips: bool) -> None:
+    def add(self, step: StepRecord, p: float, clips: bool) -> None:
         self.prefix = f"grad/{step.key_infix}"
-        norm = step.total_norm(p)
+        norm = step.raw_norm(p)
         after, clipped = _after_clipping(step, p) if clips and not step.vetoed else (None, None)
         device_side = step.edited.present  # after an edit, a guard's copy on the host is out of date
         if step.on_host and device_side.device == norm.device:
@@ -42,7 +42,7 @@ class Tally:
             clipping = torch.stack([after, clipped.to(head.dtype)]).where(head[1] == 0, math.nan)
         self.window.add(torch.cat([head, clipping]))
 
-    def learn_usual(self, step: GradientStep) -> None:
+    def learn_usual(self, step: StepRecord) -> None:
         norms = step.before.per_tensor[2.0]
         if self._recent and len(self._recent[0]) != len(norms):
             self._recent.clear()
@@ -77,11 +77,11 @@ class Tally:
         self._recent = deque((norms.cpu() for norms in state["recent"]), _USUAL_SPAN)
 
 
-def _after_clipping(step: GradientStep, p: float) -> tuple[Any, Any]:
+def _after_clipping(step: StepRecord, p: float) -> tuple[Any, Any]:
     """The norm that the optimizer sees, and whether anything was cut."""
     factor = step.factor
     if factor is not None and factor.ndim == 0 and step.edited is step.before:
         applied = number_if_free(factor)
-        return number_if_free(step.total_norm(p)) * applied, applied < 1
+        return number_if_free(step.raw_norm(p)) * applied, applied < 1
     after = step.edited.per_tensor[p] * (1 if factor is None else factor)
     return combine(after, p), (after < beside(step.before.per_tensor[p], after)).any()

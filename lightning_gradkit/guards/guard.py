@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch.distributed as dist
-
 from ..core import arguments
 from ..core.names import short_list
 from ..core.norms import combine
+from ..engine.collectives import gather_objects, has_ranks
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
-from ..engine.gradient_callback import GradientCallback
-from ..engine.layouts import has_ranks
-from ..engine.step import GradientStep
+from ..engine.gradient_callback import GradientCallback, pass_of
+from ..engine.step import StepRecord
 from .evidence import Evidence
 
 _LAYERS_NAMED = 3
@@ -36,12 +35,15 @@ class Guard(GradientCallback):
         restore_buffers: bool = True,
         save_batches: bool | str | Path = False,
         locate: bool = False,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(optimizers, log_every_n_steps, rank_local, joint)
+        self.save_batches = save_batches
+        self.locate = arguments.flag("locate", locate)
         self.restore_buffers = arguments.flag("restore_buffers", restore_buffers)
-        self._evidence = Evidence(save_batches, arguments.flag("locate", locate))
+        self._evidence = Evidence(save_batches, self.locate)
         self._in_a_row: dict[int, int] = {}
-        self._flagged: list[tuple[GradientStep, str, str, dict[str, Any], type[Exception] | None]] = []
+        self._flagged: list[tuple[StepRecord, str, str, dict[str, Any], type[Exception] | None]] = []
 
     def reset(self) -> None:
         self._in_a_row = {}
@@ -58,13 +60,15 @@ class Guard(GradientCallback):
     def load_state(self, state: dict[str, Any]) -> None:
         self.load_statistics(state)
 
-    def judge(self, step: GradientStep) -> bool:
+    def judge(self, step: StepRecord) -> bool:
         """Deal with a non-finite step, unless another guard does."""
         index = step.optimizer_index
         if step.finite:
             self._in_a_row[index] = 0
+            if math.isnan(step.loss or 0) and self._is_in_charge(step):
+                self._report_nan_loss(step)
             return False
-        if min(self._guards(index), key=lambda guard: guard.nonfinite_rank) is not self:
+        if not self._is_in_charge(step):
             return False
         if step.is_scale_search:
             return True
@@ -87,27 +91,36 @@ class Guard(GradientCallback):
         self.flag(step, "nonfinite", message, error, parameters=names[:_PARAMETERS_RECORDED])
         return not zeroes
 
-    def _guards(self, index: int | None = None) -> list["Guard"]:
-        guards = [member for member in self.shared.members if isinstance(member, Guard)]
-        return [guard for guard in guards if index is None or guard.covers(index)]
+    def _is_in_charge(self, step: StepRecord) -> bool:
+        return min(_guards_of(step), key=lambda guard: guard.nonfinite_rank) is self
 
-    def _evidence_for(self, step: GradientStep, kind: str) -> list[Evidence]:
+    def _report_nan_loss(self, step: StepRecord) -> None:
+        """The step is taken, as it would be without us. Only the rank whose loss it was needs to know."""
+        if step.own_loss is None or not math.isnan(step.own_loss):
+            return
+        message = (
+            f"{step.message_prefix}The loss was NaN, but its gradients are finite, so the step was taken. Look for "
+            "a batch whose targets are all masked, or a NaN in a term that has no gradient."
+        )
+        self.report(step.trainer, "nonfinite_loss", message, local=True, **self.describe(step))
+
+    def _evidence_for(self, step: StepRecord, kind: str) -> list[Evidence]:
         """Only one guard reports a non-finite step, so it does what any of them was asked for."""
-        others = self._guards(step.optimizer_index) if kind == "nonfinite" else []
+        others = _guards_of(step) if kind == "nonfinite" else []
         return [guard._evidence for guard in (self, *others)]
 
-    def rate_in_effect(self, step: GradientStep) -> float:
+    def rate_in_effect(self, step: StepRecord) -> float:
         return step.learning_rate
 
-    def describe(self, step: GradientStep) -> dict[str, Any]:
+    def describe(self, step: StepRecord) -> dict[str, Any]:
         """The details that every gradient incident has."""
         details: dict[str, Any] = {
             "optimizer": step.optimizer_index,
             "loss": step.loss,
-            "norm": step.total_norm().item(),
-            "lr": min(guard.rate_in_effect(step) for guard in self._guards(step.optimizer_index)),
+            "norm": step.raw_norm().item(),
+            "lr": min(guard.rate_in_effect(step) for guard in _guards_of(step)),
         }
-        norms, usual = step.before.per_tensor[2.0], self.shared.tallies[step.optimizer_index].usual()
+        norms, usual = step.before.per_tensor[2.0], self._tallies[step.optimizer_index].usual()
         if usual is None or usual.shape != norms.shape:
             growth = norms.where(~norms.isfinite(), 0)
         else:
@@ -119,10 +132,11 @@ class Guard(GradientCallback):
         return {name: value for name, value in details.items() if value is not None}
 
     def flag(
-        self, step: GradientStep, kind: str, message: str, stop: type[Exception] | None = None, **details: Any
+        self, step: StepRecord, kind: str, message: str, stop: type[Exception] | None = None, **details: Any
     ) -> None:
         """Report this step, and then raise ``stop`` if given. All ranks must call it together."""
         details = self.describe(step) | details
+        message = step.message_prefix + message
         if kind in ("spike", "rollback") and step.finite and details["layers"]:
             grown = ", ".join(f"{name} ({ratio:.3g}x)" for name, ratio in details["layers"].items())
             message += f" The gradients grew most in {grown}."
@@ -133,15 +147,13 @@ class Guard(GradientCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._evidence.remember(trainer, batch, batch_idx)
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.shared.end_batch()
-        for guard in self._guards():  # before any of them forgets the batch or rolls back
+        for guard in members_of(trainer, Guard):  # before any of them forgets the batch or rolls back
             if error := guard._deliver(trainer):
                 raise error
-        if self.shared.steps:
+        if pass_of(trainer).steps:
             self._evidence.forget()
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
@@ -149,7 +161,7 @@ class Guard(GradientCallback):
         self._evidence.forget()
         self._evidence.saved = 0
 
-    def _locator(self, step: GradientStep, kind: str) -> Evidence | None:
+    def _locator(self, step: StepRecord, kind: str) -> Evidence | None:
         return next((each for each in self._evidence_for(step, kind) if each.locate and kind == "nonfinite"), None)
 
     def _deliver(self, trainer: pl.Trainer) -> Exception | None:
@@ -157,7 +169,7 @@ class Guard(GradientCallback):
             step, kind, message, details, stop = self._flagged.pop(0)
             source = None
             if (locator := self._locator(step, kind)) is not None:
-                with self.shared.paused():
+                with pass_of(trainer).paused():
                     source = locator.replay(trainer)
             rank = 0
             if has_ranks(trainer):
@@ -177,12 +189,15 @@ class Guard(GradientCallback):
         return None
 
 
+def _guards_of(step: StepRecord) -> list[Guard]:
+    return [guard for guard in members_of(step.trainer, Guard) if guard.covers(step.optimizer_index)]
+
+
 def _rank_at_fault(
-    step: GradientStep, source: tuple[str, str] | None
+    step: StepRecord, source: tuple[str, str] | None
 ) -> tuple[int, float | None, tuple[str, str] | None]:
     """The rank with the worst loss, and what it saw. A collective, but only on a step that went wrong."""
-    seen: list[Any] = [None] * step.trainer.world_size
-    dist.all_gather_object(seen, (None if step.own_loss is None else float(step.own_loss), source))
+    seen = gather_objects((None if step.own_loss is None else float(step.own_loss), source))
 
     def badness(rank: int) -> tuple[bool, bool, float]:
         loss, found = seen[rank]

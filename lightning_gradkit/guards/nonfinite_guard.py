@@ -6,7 +6,7 @@ from pathlib import Path
 from ..core import arguments
 from ..core.gradients import as_real, scale_
 from ..core.norms import tensor_norms
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
 from .guard import Guard
 
 
@@ -37,12 +37,14 @@ class NonFiniteGuard(Guard):
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local, restore_buffers, save_batches, locate)
+        super().__init__(optimizers, log_every_n_steps, rank_local, restore_buffers, save_batches, locate, joint)
         self.policy = arguments.choice("policy", policy, ("skip", "zero", "raise"))
+        self.edits = self.policy == "zero"
         self.max_consecutive = arguments.integer("max_consecutive", max_consecutive)
 
-    def edit(self, step: GradientStep) -> bool:
+    def edit(self, step: StepRecord) -> bool:
         if step.finite:
             return False
         for gradient in as_real(step.gradients):

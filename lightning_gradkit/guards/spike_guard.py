@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engine.step import GradientStep
+from ..core import arguments
+from ..engine.step import StepRecord
 from .watch import Watch
 
 
@@ -35,12 +36,14 @@ class SpikeGuard(Watch):
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
         shared = optimizers, log_every_n_steps, rank_local
         super().__init__(z_threshold, warmup_steps, patience, *shared, restore_buffers, save_batches, locate)
+        self.joint = arguments.flag("joint", joint)
         self.reset()
 
-    def judge(self, step: GradientStep) -> bool:
+    def judge(self, step: StepRecord) -> bool:
         vetoed, self._was_spike = super().judge(step), False
         if not step.finite:
             return vetoed
@@ -62,6 +65,6 @@ class SpikeGuard(Watch):
         self.flag(step, kind, " ".join([*findings, action]), None, **usual)
         return kind == "spike"
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         if not self._was_spike and step.healthy:
             self.detector(step.optimizer_index).learn(*self.sample(step))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import arguments
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
 from .guard import Guard
 from .spikes import SpikeDetector
 
@@ -46,15 +46,15 @@ class Watch(Guard):
         return self._detectors[index]
 
     @staticmethod
-    def sample(step: GradientStep) -> tuple[float, float | None]:
+    def sample(step: StepRecord) -> tuple[float, float | None]:
         """The norm, and the loss if it is finite: ``inf`` may stand in a loss whose gradients are fine."""
         loss = step.loss
-        return step.total_norm().item(), loss if loss is not None and math.isfinite(loss) else None
+        return step.raw_norm().item(), loss if loss is not None and math.isfinite(loss) else None
 
-    def is_norm_spike(self, step: GradientStep, norm: float) -> bool:
+    def is_norm_spike(self, step: StepRecord, norm: float) -> bool:
         return self.detector(step.optimizer_index).is_norm_spike(norm, _slack(step))
 
-    def is_loss_spike(self, step: GradientStep, loss: float | None) -> bool:
+    def is_loss_spike(self, step: StepRecord, loss: float | None) -> bool:
         slack = _slack(step) * (_GAME_SLACK if len(step.trainer.optimizers) > 1 else 1.0)
         return self.detector(step.optimizer_index).is_loss_spike(loss, slack)
 
@@ -69,6 +69,6 @@ class Watch(Guard):
             self.detector(index).load_state_dict(state)
 
 
-def _slack(step: GradientStep) -> float:
+def _slack(step: StepRecord) -> float:
     # A loader with one batch has no short one.
     return _SHORT_BATCH_SLACK if step.trainer.is_last_batch and step.trainer.fit_loop.batch_idx else 1.0

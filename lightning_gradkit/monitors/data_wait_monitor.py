@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..engine.callback import Metrics
 from ..engine.framework import pl
+from ..engine.member import Metrics
 from .rank_reports import gather_reports
 from .step_clock import TimedCallback
 

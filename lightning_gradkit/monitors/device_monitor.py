@@ -8,8 +8,9 @@ from contextlib import ExitStack, suppress
 import psutil
 import torch
 
-from ..engine.callback import KitCallback, Metrics
+from ..engine.callback import KitCallback
 from ..engine.framework import pl
+from ..engine.member import Metrics
 from .nvml import GpuSensors
 from .rank_reports import gather_reports
 

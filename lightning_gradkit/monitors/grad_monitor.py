@@ -16,10 +16,11 @@ from ..core.norms import combine_groups
 from ..core.sharding import Layout, Norms
 from ..core.window import Window
 from ..engine import compat
-from ..engine.callback import Metrics, callbacks_of
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback
-from ..engine.step import GradientStep
+from ..engine.member import Metrics
+from ..engine.step import StepRecord
 
 _FOLD_EVERY = 64
 _MAX_LAYERS = 32
@@ -87,8 +88,9 @@ class GradMonitor(GradientCallback):
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
-        super().__init__(optimizers, log_every_n_steps, rank_local)
+        super().__init__(optimizers, log_every_n_steps, rank_local, joint)
         self.depth = None if depth is None else arguments.integer("depth", depth)
         named = groups if isinstance(groups, Mapping) else {p: p for p in arguments.patterns("groups", groups)}
         self.groups = {str(name): arguments.patterns("groups", value) for name, value in named.items()}
@@ -103,7 +105,7 @@ class GradMonitor(GradientCallback):
         self._keys: dict[int, list[str]] = {}
         self._layers: dict[int, _Layers] = {}
         self._logged_now: dict[str, Tensor] = {}
-        self._updates: dict[int, tuple[GradientStep, dict[int, Tensor], list[Tensor], Tensor]] = {}
+        self._updates: dict[int, tuple[StepRecord, dict[int, Tensor], list[Tensor], Tensor]] = {}
         self._last_steps: dict[int, int] = {}
 
     def identity(self) -> dict[str, Any]:
@@ -129,9 +131,9 @@ class GradMonitor(GradientCallback):
         others = iter(by_depth)
         return [next(others) if group is None else group for group in chosen]
 
-    def _labels(self, step: GradientStep) -> list[str]:
+    def _labels(self, step: StepRecord) -> list[str]:
         """Each tensor's layer, renamed where an earlier monitor means something else by the name."""
-        monitors = [each for each in callbacks_of(step.trainer, GradMonitor) if each.covers(step.optimizer_index)]
+        monitors = [each for each in members_of(step.trainer, GradMonitor) if each.covers(step.optimizer_index)]
         monitors.sort(key=lambda monitor: monitor.norm_type != 2)
         own, place, taken = self._group(step.layout.names), monitors.index(self), set()
         for other in monitors[:place]:
@@ -140,7 +142,7 @@ class GradMonitor(GradientCallback):
             taken |= set(theirs) & differing if other.norm_type == self.norm_type else set(theirs)
         return [f"{layer}_{place + 1}" if layer in taken else layer for layer in own]
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         index = step.optimizer_index
         layers = self._layers.get(index)
         if layers is None or layers.layout is not step.layout:
@@ -160,7 +162,7 @@ class GradMonitor(GradientCallback):
             if self.update_ratio:
                 self._updates[index] = step, weights, [weight.clone() for weight in weights.values()], norms
 
-    def _weights_are_due(self, step: GradientStep) -> bool:
+    def _weights_are_due(self, step: StepRecord) -> bool:
         """On a log step, or on the next step of an optimizer that manual optimization did not step on it."""
         trainer, index = step.trainer, step.optimizer_index
         now, interval = compat.logger_step(trainer), self.log_interval(trainer)
@@ -187,11 +189,11 @@ class GradMonitor(GradientCallback):
             skipped = step.skipped.to(ratios.device, non_blocking=not devices.is_host(ratios.device))
             self._log_now("update_ratio", step, ratios.where(~skipped & (weight_norms > 0), math.nan))
 
-    def _measure(self, step: GradientStep, tensors: dict[int, Tensor]) -> Tensor:
+    def _measure(self, step: StepRecord, tensors: dict[int, Tensor]) -> Tensor:
         norms = step.layout.measure(list(tensors), list(tensors.values()), [self.norm_type])
         return self._layers[step.optimizer_index].norms([norms], self.norm_type)[0]
 
-    def _log_now(self, area: str, step: GradientStep, values: Tensor) -> None:
+    def _log_now(self, area: str, step: StepRecord, values: Tensor) -> None:
         for name, value in zip(self._layers[step.optimizer_index].names, values, strict=True):
             self._logged_now[f"{area}/{step.key_infix}layer/{name}"] = value
 

@@ -4,47 +4,28 @@ import enum
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Size, Tensor
-from torch.optim import LBFGS
 
 from ..engine import compat
-from ..engine.callback import Metrics, callbacks_of
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback, steps_of_batch
+from ..engine.member import Metrics
 
 MAX_KINDS = 64
 
 
-class _NormsByKind(GradientCallback):
+class NormsByKind(GradientCallback):
     """Has the norms measured where no other callback does. It logs and saves nothing."""
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.optimizers = [i for i, o in enumerate(trainer.optimizers) if not isinstance(o, LBFGS)]
-        self.shared = callbacks_of(trainer, GradientCallback)[0].shared
-        super().on_fit_start(trainer, pl_module)
+    optional = True
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {}
-
-
-def ask_for_norms(trainer: Any, pl_module: pl.LightningModule, undo: ExitStack) -> None:
-    """Call during ``setup``. The request holds until ``undo`` closes."""
-    others = callbacks_of(trainer, GradientCallback)
-    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-        warnings.warn("DeepSpeed keeps its gradients to itself: group_by splits the losses only.", stacklevel=2)
-    elif not any(c.measures and c.optimizers is None for c in others):
-        probe = _NormsByKind()
-        # Behind the others, whose pass it joins.
-        place = trainer.callbacks.index(others[-1]) + 1 if others else 0
-        trainer.callbacks = [*trainer.callbacks[:place], probe, *trainer.callbacks[place:]]
-        undo.callback(lambda: setattr(trainer, "callbacks", [c for c in trainer.callbacks if c is not probe]))
-        probe.setup(trainer, pl_module, "fit")
 
 
 def _label(value: Any) -> str | None:
@@ -90,6 +71,6 @@ class Kinds:
         for step in steps_of_batch(trainer):
             if step.measured and step.has_gradients:
                 orders = step.before.per_tensor
-                norm = step.total_norm(2.0 if 2.0 in orders else next(iter(orders)))
+                norm = step.raw_norm(2.0 if 2.0 in orders else next(iter(orders)))
                 for name, batches in fed.items():
                     yield f"grad/{step.key_infix}kind/{name}/norm", norm, batches

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,13 @@ from torch.optim import Optimizer
 from ..core import arguments, devices
 from ..core.batch_size import sample_count
 from ..engine import compat
-from ..engine.callback import KitCallback, Metrics, callbacks_of, publish, states_under_other_keys
+from ..engine.callback import KitCallback, states_under_other_keys
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback
+from ..engine.member import Member, Metrics
 from .compat import checkpoint_is_due
-from .kinds import Kinds, ask_for_norms
+from .kinds import Kinds, NormsByKind
 from .learning_rates import LearningRates
 from .named_means import NamedMeans, Totals, merge
 from .rank_reports import gather_reports, ranks_per_batch
@@ -89,7 +90,6 @@ class LossMonitor(KitCallback):
         self.count_samples = arguments.function("count_samples", count_samples)
         self.window_multiple = arguments.integer("window_multiple", window_multiple)
         self._lead, self._main, self._replicas = "", True, 1
-        self._undo = ExitStack()
         self.reset()
 
     def reset(self) -> None:
@@ -111,20 +111,22 @@ class LossMonitor(KitCallback):
     def log_interval(self, trainer: pl.Trainer) -> int:
         return super().log_interval(trainer) * self.window_multiple
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        main = min(callbacks_of(trainer, LossMonitor), key=lambda m: (bool(m.prefix), m.log_interval(trainer)))
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        is_deepspeed = isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
+        return [] if self.group_by is None or is_deepspeed else [NormsByKind()]
+
+    def attach(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        main = min(members_of(trainer, LossMonitor), key=lambda m: (bool(m.prefix), m.log_interval(trainer)))
         self._main = main is self
         prefix = self.prefix or ("" if self._main else f"every{self.log_interval(trainer)}")
         self._lead = prefix and f"{prefix}/"
-        super().setup(trainer, pl_module, stage)
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._replicas = trainer.world_size // ranks_per_batch(trainer)
-        if self._kinds is not None:
-            ask_for_norms(trainer, pl_module, self._undo)
+        if self._kinds is not None and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+            warnings.warn("DeepSpeed keeps its gradients to itself: group_by splits the losses only.", stacklevel=2)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._undo.close()
         if exception is None:
             self._warn_of_missing()
 
@@ -132,7 +134,7 @@ class LossMonitor(KitCallback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._main:
-            self._rates.note(trainer, optimizer, callbacks_of(trainer, GradientCallback))
+            self._rates.note(trainer, optimizer, members_of(trainer, GradientCallback))
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._has_batches = True
@@ -158,7 +160,6 @@ class LossMonitor(KitCallback):
             self._pool(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
         if trainer.world_size > 1:
             self._pool(trainer)
 
@@ -221,7 +222,7 @@ class LossMonitor(KitCallback):
         for name, value in row.items():
             if math.isnan(value):  # or EarlyStopping and ModelCheckpoint would judge by the previous one
                 trainer.callback_metrics[name] = torch.tensor(value, device="cpu")
-        publish(trainer, row, compat.logger_step(trainer))
+        self.publish(trainer, row, compat.logger_step(trainer))
 
     def save_state(self) -> dict[str, Any]:
         return {

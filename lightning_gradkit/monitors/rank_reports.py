@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ..engine.collectives import has_ranks
 from ..engine.framework import pl
-from ..engine.layouts import has_ranks
 
 _Report = TypeVar("_Report")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..core import arguments
 from ..core.batch_size import sample_count
 from ..engine import compat
-from ..engine.callback import Metrics
 from ..engine.framework import pl
+from ..engine.member import Metrics
 from .rank_reports import gather_reports, ranks_per_batch
 from .step_clock import TimedCallback
 

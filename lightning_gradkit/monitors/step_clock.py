@@ -1,7 +1,6 @@
 """The stopwatch that SpeedMonitor and DataWaitMonitor share."""
 
 import time
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -32,7 +31,6 @@ class TimedCallback(KitCallback):
 
     def __init__(self, log_every_n_steps: int | None = None) -> None:
         super().__init__(log_every_n_steps)
-        self._undo = ExitStack()
         self._reset_clock()
 
     def _reset_clock(self) -> None:
@@ -52,11 +50,8 @@ class TimedCallback(KitCallback):
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._reset_clock()
-        watch_training_loader(trainer, self._enter_loader, self._leave_loader, self._epoch_opened, self._undo)
-        watch_checkpoints(trainer, lambda: self._stop(trainer), self._undo)
-
-    def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._undo.close()
+        watch_training_loader(trainer, self._enter_loader, self._leave_loader, self._epoch_opened, self.undo)
+        watch_checkpoints(trainer, lambda: self._stop(trainer), self.undo)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.devices import read_scalars
-from ..engine.callback import callbacks_of, check_state_version
+from ..engine.callback import check_state_version
+from ..engine.coordinator import join
 from ..engine.framework import check_import_name, pl
 from ..engine.gradient_callback import GradientCallback
 from ..engine.losses import batch_loss
-from ..engine.step import GradientStep
+from ..engine.member import Member
+from ..engine.step import StepRecord
 
 _VERSION = 1
 
@@ -28,10 +30,10 @@ class _BarFeed(GradientCallback):
         self.norms: dict[int, Tensor] = {}
         self.skipped: Tensor | int = 0
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         if step.measured:
             order = min(step.before.per_tensor, key=lambda p: p != 2)
-            self.norms[step.optimizer_index] = step.total_norm(order)
+            self.norms[step.optimizer_index] = step.raw_norm(order)
         elif self._is_shown(step.trainer) and (step.has_gradients or step.layout.spread):
             norms = step.layout.measure(step.positions, step.gradients, [2.0])
             self.norms[step.optimizer_index] = norms.total(2.0)
@@ -89,14 +91,10 @@ class StepProgressBar(pl.callbacks.TQDMProgressBar):
         self._loss, self._placed, self._feed.norms = None, False, {}
         if trainer.global_step == 0:
             self._feed.skipped = 0
-        if callbacks_of(trainer, _BarFeed) or isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-            return
-        # After the other gradient callbacks, some of which have already chosen the first to share with.
-        callbacks = list(trainer.callbacks)  # type: ignore[attr-defined]
-        earlier = [i for i, each in enumerate(callbacks) if isinstance(each, GradientCallback)]
-        callbacks.insert(earlier[-1] + 1 if earlier else 0, self._feed)
-        trainer.callbacks = callbacks  # type: ignore[attr-defined]
-        self._feed.setup(trainer, pl_module, stage)
+        join(trainer)
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [] if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy) else [self._feed]
 
     def on_train_epoch_start(self, trainer: pl.Trainer, *args: Any) -> None:
         epochs: Any = trainer.fit_loop.epoch_progress.current
@@ -129,7 +127,7 @@ class StepProgressBar(pl.callbacks.TQDMProgressBar):
                 values[f"lr{suffix}"] = optimizer.param_groups[0]["lr"]
             if index in self._feed.norms:
                 values[f"grad_norm{suffix}"] = self._feed.norms[index]
-        if callbacks_of(trainer, _BarFeed):
+        if self.kit_parts(trainer):
             values["skipped"] = self._feed.skipped
         ours = dict(zip(values, read_scalars(list(values.values())), strict=True))
         # Lightning pads a NaN to "nan.0".

@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 
 from ..core.compat import is_dtensor
 from ..core.optimizers import parameters_of
-from ..engine.callback import KitCallback, callbacks_of
+from ..engine.callback import KitCallback
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from . import compat
 
@@ -42,7 +43,7 @@ def _averaged_parameters(trainer: pl.Trainer) -> set[Tensor]:
         or dist.get_world_size(model.process_group) != trainer.world_size
         or compat.runs_local_sgd(trainer.strategy)
         or any(map(is_dtensor, model.parameters()))
-        or any(getattr(callback, "rank_local", None) for callback in callbacks_of(trainer, KitCallback))
+        or any(getattr(callback, "rank_local", None) for callback in members_of(trainer, KitCallback))
     ):
         return set()
     return {parameter for parameter in model.parameters() if parameter.requires_grad}

@@ -13,8 +13,10 @@ from ..core.functional import clip_grad_norm_
 from ..core.gradients import scale_
 from ..core.optimizers import parameters_of
 from ..engine import compat
-from ..engine.callback import KitCallback, Metrics, check_state_version
+from ..engine.callback import KitCallback, check_state_version
+from ..engine.coordinator import join
 from ..engine.framework import check_import_name, pl
+from ..engine.member import Member, Metrics
 from . import compat as compat_precision
 from .replicas import Replicas
 from .scaler import SyncedGradScaler, as_synced, real_gradients
@@ -68,11 +70,11 @@ class ScaledPrecision(pl.plugins.Precision):
             scaler._device = trainer.strategy.root_device.type
             if trainer.global_step == 0:
                 scaler._overflows = scaler._stuck = 0
-            monitor = _ScaleMonitor(self)
-            others = [c for c in trainer.callbacks if not isinstance(c, _ScaleMonitor)]  # type: ignore[attr-defined]
-            trainer.callbacks = [monitor, *others]  # type: ignore[attr-defined]
-            monitor.setup(trainer, module, "fit")  # Lightning has called the others' already
+            join(trainer)
         return trainer
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [] if self._active is None else [_ScaleMonitor(self)]
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -222,12 +224,11 @@ class _ScaleMonitor(KitCallback):
         self.plugin = plugin
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.precision_plugin is self.plugin:  # another Trainer may have been given this one's callbacks
-            self.plugin.finish_batch(trainer)
+        self.plugin.finish_batch(trainer)
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         scaler = self.plugin.scaler
-        if trainer.precision_plugin is not self.plugin or scaler is None:
+        if scaler is None:
             return {}
         scale = compat.loss_scale(scaler)
         return {} if scale is None else {"precision/loss_scale": scale, "precision/overflows": scaler._overflows}

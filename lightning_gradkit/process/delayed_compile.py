@@ -11,7 +11,8 @@ from torch import nn
 
 from ..core import arguments
 from ..engine import compat
-from ..engine.callback import KitCallback, callbacks_of
+from ..engine.callback import KitCallback
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.patches import shadow
 
@@ -96,7 +97,7 @@ class DelayedCompile(KitCallback):
             self._compiled.append(_Compiled(getattr(owner, name), options))
             shadow(self._undo, owner, name, self._compiled[-1])
         self._waiting = []
-        for member in callbacks_of(trainer, KitCallback):
+        for member in members_of(trainer, KitCallback):
             member.restart_warmup()
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -8,9 +8,6 @@ import time
 import traceback
 from typing import Any
 
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
-
 from ..core import arguments
 from ..engine import compat
 from ..engine.callback import KitCallback
@@ -18,7 +15,7 @@ from ..engine.framework import pl
 from ..engine.incidents import log
 from ..engine.job import is_interruption
 from ..engine.outages import tolerate_outage
-from ..engine.paths import checked_dirpath, join, run_directory
+from ..engine.paths import checked_dirpath, join, run_directory, write_atomically
 from ..engine.record_format import without_secrets
 from .compat import thread_frames
 
@@ -30,15 +27,7 @@ _PATIENCE_SECONDS = 10.0  # for a disk or bucket that hangs
 def _replace(directory: str, name: str, text: str) -> bool:
     """Readers see the old text or the new; an object store does that by itself. Returns whether it worked."""
     with tolerate_outage(f"Writing {name}") as outage:
-        filesystem, path = url_to_fs(join(directory, name))
-        data = text.encode(errors="backslashreplace")
-        if isinstance(filesystem, LocalFileSystem):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            draft = f"{path}.{os.getpid()}.{threading.get_ident()}.tmp"
-            filesystem.pipe_file(draft, data)
-            os.replace(draft, path)
-        else:
-            filesystem.pipe_file(path, data)
+        write_atomically(join(directory, name), text.encode(errors="backslashreplace"))
     return not outage.failed
 
 

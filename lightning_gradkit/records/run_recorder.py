@@ -13,7 +13,8 @@ from typing import Any
 from ..core import arguments
 from ..engine import compat
 from ..engine import record_format as record
-from ..engine.callback import KitCallback, callbacks_of, states_under_other_keys
+from ..engine.callback import KitCallback, states_under_other_keys
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.incidents import Incident
 from ..engine.job import describe_job, is_interruption, rank_table
@@ -100,7 +101,7 @@ class RunRecorder(KitCallback):
         if time.monotonic() - self._table_time >= _RANK_TABLE_SECONDS:
             self._write_rank_table(trainer)
 
-    def write_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
         self._write({"type": "incident", **vars(incident)})
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
@@ -165,7 +166,7 @@ class RunRecorder(KitCallback):
                 seconds=self.upload_seconds,
                 temporary=local != default_folder,
             )
-        if trainer.is_global_zero and all(isinstance(c, RunRecorder) for c in callbacks_of(trainer, KitCallback)):
+        if trainer.is_global_zero and all(isinstance(c, RunRecorder) for c in members_of(trainer, KitCallback)):
             warnings.warn(
                 "RunRecorder keeps what the kit's other callbacks measure, and this Trainer has none. Add "
                 "GradMonitor() and LossMonitor(), or use basic_callbacks().",

@@ -105,7 +105,7 @@ class WandbReporter(KitCallback):
             if time.monotonic() - self._table_time >= self.table_seconds:
                 self._send_tables(self._logger, trainer, step)
 
-    def write_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
+    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
         if (logger := self._logger) is None:
             return
         cells = {**vars(incident), "details": record.encode(incident.details).decode().strip()}

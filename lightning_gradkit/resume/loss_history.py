@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..core.devices import wide_dtype
+from ..engine.collectives import has_ranks
 from ..engine.framework import pl
-from ..engine.layouts import has_ranks
 
 _MAX_PENDING = 256
 

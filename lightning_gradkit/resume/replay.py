@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..engine.callback import KitCallback
+from ..engine.coordinator import Coordinator
 from ..engine.framework import pl
 from . import compat_loader
 from .compat_parameters import restore_gradients, restore_trainable, unsaved_buffers
@@ -167,7 +168,7 @@ class Replay:
     def _start_epoch_again(self) -> None:
         """Hooks set up an epoch (a dataset's epoch, frozen layers, loss weights), and that is not saved."""
         trainer = self._trainer
-        kept_out = (KitCallback, pl.callbacks.LearningRateMonitor)
+        kept_out = (KitCallback, Coordinator, pl.callbacks.LearningRateMonitor)
         callbacks = [c for c in trainer.callbacks if not isinstance(c, kept_out)]  # type: ignore[attr-defined]
         with _saved_state_kept(trainer, callbacks):
             Streams().write(self._point["epoch_streams"])

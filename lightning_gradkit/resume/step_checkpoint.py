@@ -7,9 +7,11 @@ from typing import Any
 
 from ..core import arguments
 from ..engine import checkpoint_files
-from ..engine.callback import callbacks_of, check_state_version, states_under_other_keys
+from ..engine.callback import check_state_version, states_under_other_keys
+from ..engine.coordinator import callbacks_of, join, store_parts_after_the_run
 from ..engine.framework import check_import_name, pl
 from ..engine.losses import batch_loss
+from ..engine.member import Member
 from ..engine.outages import tolerate_outage
 from . import compat_checkpoint
 from .exact_resume import ExactResume
@@ -39,6 +41,7 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
         if dirpath:  # ModelCheckpoint takes "file://" for the name of a folder
             dirpath = checkpoint_files.local_path(str(dirpath)) or dirpath
         super().__init__(dirpath=dirpath, every_n_train_steps=self.every_n_steps, save_top_k=-1)
+        self._resume = ExactResume()
         self._files: list[str]
         self._history: LossHistory
         self._reset()
@@ -75,10 +78,10 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
             self._reset()
         # ModelCheckpoint warns of a directory that is not empty, which is how every resume begins.
         super().setup(trainer, pl_module, "resume")
-        if stage == "fit" and not callbacks_of(trainer, ExactResume):
-            resume = ExactResume()
-            trainer.callbacks = [resume, *trainer.callbacks]  # type: ignore[attr-defined]
-            resume.setup(trainer, pl_module, stage)
+        join(trainer)
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [] if callbacks_of(trainer, ExactResume) else [self._resume]
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -91,6 +94,7 @@ class StepCheckpoint(pl.callbacks.ModelCheckpoint):
     ) -> None:
         self._history.settle(trainer)
         checkpoint["callbacks"][self.state_key] = self.state_dict()
+        store_parts_after_the_run(self, trainer, checkpoint)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Steps that we did not see: a checkpoint without our state, or one saved just before our hook.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
 from . import compat
 from .updates import is_update
 
@@ -63,7 +63,7 @@ class HoldSchedulers(GradientCallback):
         self._skipped = False
         self._unmute()
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         trainer, skipped = step.trainer, not is_update(step)
         configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is step.optimizer]
         if trainer.lightning_module.automatic_optimization:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from ..core import arguments
 from ..core.compat import has_step_hooks
 from ..core.optimizers import set_rate
-from ..engine.callback import callbacks_of
+from ..engine.coordinator import callbacks_of, members_of
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback
 from ..engine.patches import wrap
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
 from . import compat
 from .curves import NAMES, Schedule
 from .updates import is_update
@@ -116,7 +116,7 @@ class LRSchedule(GradientCallback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
-        others = [other for other in callbacks_of(trainer, LRSchedule) if other is not self]
+        others = [other for other in members_of(trainer, LRSchedule) if other is not self]
         for index, optimizer in self._covered(trainer):
             taken = any(optimizer is other for other in scheduled) or compat.has_scheduler(optimizer)
             if taken or any(other.covers(index) for other in others):
@@ -155,7 +155,7 @@ class LRSchedule(GradientCallback):
             if "initial_lr" not in optimizer.param_groups[-1]:  # a group was added, as in fine-tuning
                 self._apply(index, optimizer)
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         self._taken = is_update(step)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:

@@ -3,10 +3,10 @@
 import torch
 import torch.distributed as dist
 
-from ..engine.step import GradientStep
+from ..engine.step import StepRecord
 
 
-def is_update(step: GradientStep) -> bool:
+def is_update(step: StepRecord) -> bool:
     """Call it on every rank. ``step.taken`` is False on one whose shard holds only frozen parameters."""
     if step.measured or not step.layout.spread:
         return step.taken

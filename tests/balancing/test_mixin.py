@@ -13,6 +13,8 @@ import torch._functorch.config
 
 import lightning_gradkit as gk
 import lightning_gradkit.pytorch_lightning as old_gk
+from lightning_gradkit.engine.coordinator import members_of
+from lightning_gradkit.engine.member import Member
 from tests.balancing.models import Autoencoder, Balanced, Net, batches, loader, plain_loop
 from tests.support.trainers import Incidents, Rows, fp16_plugin, make_trainer
 from tests.support.versions import DONATES_BUFFERS, donates_buffers
@@ -159,7 +161,7 @@ def test_a_loss_that_bypasses_the_layer_inside_a_compiled_graph_is_reported_once
 def test_moving_averages_go_back_with_the_weights():
     class GoBack(pl.Callback):
         def on_train_batch_start(self, trainer, model, batch, batch_idx):
-            log = trainer.callbacks[0]
+            (log,) = members_of(trainer, Member)
             if batch_idx == 2:
                 self.saved = copy.deepcopy((model.state_dict(), log.save_statistics()))
             elif batch_idx == 3:

@@ -175,8 +175,6 @@ def test_a_group_added_in_mid_run_is_clipped_too():
 def test_unsupported_set_ups_are_refused():
     with pytest.raises(ValueError, match="Remove gradient_clip_val"):
         fit(Regression(), make_batches(), gk.GradClip(), gradient_clip_val=0.5)
-    with pytest.raises(ValueError, match=r"add ValueClip\(0.5\)"):
-        fit(Regression(), make_batches(), gk.NonFiniteGuard(), gradient_clip_val=0.5, gradient_clip_algorithm="value")
     with pytest.raises(ValueError, match="LBFGS"):
         fit(Regression(optimizer=torch.optim.LBFGS), make_batches(), gk.GradMonitor())
     with pytest.raises(ValueError, match="does not exist"):

@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
-from lightning_gradkit.engine.callback import KitCallback
 from tests.support.devices import DEVICE, on_device
 
 
@@ -28,12 +27,12 @@ class Rows(pl.loggers.Logger):
         return [row[key] for row in self.rows if key in row]
 
 
-class Incidents(KitCallback):
+class Incidents(pl.Callback):
     def __init__(self):
         super().__init__()
         self.seen = []
 
-    def write_incident(self, trainer, incident):
+    def on_incident(self, trainer, incident):
         self.seen.append(incident)
 
 

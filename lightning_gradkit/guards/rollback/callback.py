@@ -7,10 +7,10 @@ from typing import Any
 
 from ...core import arguments
 from ...engine import checkpoint_files
-from ...engine.callback import Metrics
 from ...engine.framework import pl
+from ...engine.member import Metrics
 from ...engine.paths import absolute, run_directory
-from ...engine.step import GradientStep
+from ...engine.step import StepRecord
 from .brake import Brake
 from .examiner import Examiner
 from .trial import Trial
@@ -52,8 +52,10 @@ class Rollback(Examiner):
         optimizers: int | Sequence[int] | None = None,
         log_every_n_steps: int | None = None,
         rank_local: str | Sequence[str] | None = None,
+        joint: bool = False,
     ) -> None:
         super().__init__(z_threshold, warmup_steps, patience, optimizers, log_every_n_steps, rank_local)
+        self.joint = arguments.flag("joint", joint)
         self.every_n_steps = None if every_n_steps is None else arguments.integer("every_n_steps", every_n_steps)
         self.max_retries = arguments.integer("max_retries", max_retries, at_least=0)
         self.lr_factor = arguments.number("lr_factor", lr_factor, above=0, at_most=1)
@@ -76,7 +78,7 @@ class Rollback(Examiner):
     def scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
         return self._brake(index).scheduled(group)
 
-    def rate_in_effect(self, step: GradientStep) -> float:
+    def rate_in_effect(self, step: StepRecord) -> float:
         return max(self._brake(step.optimizer_index).rates(step.optimizer))
 
     def on_train_batch_start(
@@ -86,7 +88,7 @@ class Rollback(Examiner):
         for index, brake in self._brakes.items():
             brake.attach(trainer.optimizers[index])
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         super().observe(step)
         index, brake = step.optimizer_index, self._brake(step.optimizer_index)
         self._scales = [self._scales[0] + brake.scale(step.optimizer), self._scales[1] + 1]
@@ -95,7 +97,7 @@ class Rollback(Examiner):
         elif not brake.doubt:
             self.loss_limits.pop(index, None)
 
-    def after_healthy_batch(self, steps: list[GradientStep]) -> None:
+    def after_healthy_batch(self, steps: list[StepRecord]) -> None:
         self._healthy_since += 1
         for step in steps:
             brake = self._brake(step.optimizer_index)
@@ -105,14 +107,14 @@ class Rollback(Examiner):
                 message = "The scheduled learning rate is still far too high, so it is held at the last that worked."
                 self._report_rate(step, step.optimizer_index, message)
 
-    def _report_rate(self, step: GradientStep, index: int, message: str) -> None:
+    def _report_rate(self, step: StepRecord, index: int, message: str) -> None:
         # No collective, as in flag(): a scheduler may give the ranks different rates.
         brake, optimizer = self._brake(index), step.trainer.optimizers[index]
         own = {"optimizer": index, "lr": max(brake.rates(optimizer)), "lr_scale": brake.scale(optimizer)}
         details: dict[str, Any] = self.describe(step) | own
         self.report(step.trainer, "lr_change", message, **details)
 
-    def roll_back(self, step: GradientStep, trial: Trial, to_step: int) -> None:
+    def roll_back(self, step: StepRecord, trial: Trial, to_step: int) -> None:
         trainer = step.trainer
         forgiven = self._healthy_since >= _FORGIVEN_AFTER * self.recovery_steps
         self._retries, self._healthy_since = 1 if forgiven else self._retries + 1, 0
@@ -131,7 +133,7 @@ class Rollback(Examiner):
             message = f"The learning rate is lowered to {scale:.3g} times the scheduled one, and then recovers."
             self._report_rate(step, index, message)
 
-    def _give_up(self, step: GradientStep, message: str, to_step: int) -> None:
+    def _give_up(self, step: StepRecord, message: str, to_step: int) -> None:
         trainer, self._retries = step.trainer, 0
         for brake in self._brakes.values():
             brake.detach()

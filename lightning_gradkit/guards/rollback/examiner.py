@@ -9,7 +9,8 @@ from typing import Any
 
 from ...engine import compat
 from ...engine.framework import pl
-from ...engine.step import GradientStep
+from ...engine.gradient_callback import steps_of_batch
+from ...engine.step import StepRecord
 from ..watch import Watch
 from .snapshots import Snapshots
 from .state import TrainingState
@@ -27,11 +28,11 @@ class Examiner(Watch):
     every_n_steps: int | None
     exclude: Sequence[str]
 
-    def roll_back(self, step: GradientStep, trial: Trial, to_step: int) -> None:
+    def roll_back(self, step: StepRecord, trial: Trial, to_step: int) -> None:
         """Called once the state is that of ``to_step`` again."""
         raise NotImplementedError
 
-    def after_healthy_batch(self, steps: list[GradientStep]) -> None:
+    def after_healthy_batch(self, steps: list[StepRecord]) -> None:
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -65,7 +66,7 @@ class Examiner(Watch):
             self._set_aside = self._snapshots.state.capture_weights()
             self._snapshots.state.restore_weights(self._snapshots.at(self._trial.snapshot_step).weights)
 
-    def judge(self, step: GradientStep) -> bool:
+    def judge(self, step: StepRecord) -> bool:
         index, (norm, loss), vetoed = step.optimizer_index, self.sample(step), super().judge(step)
         trial = self._trial if self._trial is not None and self._trial.optimizer_index == index else None
         if self._set_aside is not None:
@@ -109,7 +110,7 @@ class Examiner(Watch):
         if self._trial is not None and self._trial.optimizer_index == index:
             self._trial = None
 
-    def _judge_snapshot(self, step: GradientStep, trial: Trial) -> None:
+    def _judge_snapshot(self, step: StepRecord, trial: Trial) -> None:
         assert self._snapshots is not None
         index, (norm, loss), snapshot = step.optimizer_index, self.sample(step), self._snapshots.at(trial.snapshot_step)
         good = bool(step.finite) or (step.is_scale_search and loss is not None)
@@ -123,17 +124,17 @@ class Examiner(Watch):
         verdict = "They did well." if good else "They did no better, so the data is at fault."
         self.flag(step, "trial", f"This batch only tried the weights of step {snapshot.step}. {verdict}")
 
-    def observe(self, step: GradientStep) -> None:
+    def observe(self, step: StepRecord) -> None:
         if self.is_healthy(step):
             self.detector(step.optimizer_index).learn(*self.sample(step))
 
-    def is_healthy(self, step: GradientStep) -> bool:
+    def is_healthy(self, step: StepRecord) -> bool:
         return bool(step.healthy) and step.optimizer_index not in self._streaks
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().after_batch(trainer, outputs, batch, batch_idx)
         self._put_back()
-        steps = {s.optimizer_index: s for s in self.shared.steps if s.measured and self.covers(s.optimizer_index)}
+        steps = {s.optimizer_index: s for s in steps_of_batch(trainer) if s.measured and self.covers(s.optimizer_index)}
         if self._snapshots is None or not steps:
             return
         self._stop_waiting(steps)
@@ -147,7 +148,7 @@ class Examiner(Watch):
             self._snapshots.note_healthy(losses, in_doubt=not self.loss_limits.keys().isdisjoint(steps))
             self.after_healthy_batch(list(steps.values()))
 
-    def _stop_waiting(self, steps: dict[int, GradientStep]) -> None:
+    def _stop_waiting(self, steps: dict[int, StepRecord]) -> None:
         """An optimizer that has stopped stepping, as in a new phase of training, must not hold up the others."""
         awaited = {self._trial.optimizer_index} if self._trial else set(self._streaks)
         self._waited = self._waited + 1 if awaited and awaited.isdisjoint(steps) else 0

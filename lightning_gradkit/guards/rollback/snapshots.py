@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from ...core.host_copy import as_tensors, capture
 from ...engine import compat
+from ...engine.collectives import has_ranks
 from ...engine.framework import pl
-from ...engine.layouts import has_ranks
 from .state import TrainingState
 
 _INTERVAL = 25

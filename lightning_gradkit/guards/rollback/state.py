@@ -11,9 +11,10 @@ from ...core.compat import local_shard, reshard
 from ...core.host_copy import capture, restore
 from ...core.names import check_patterns, matches, without_wrappers
 from ...core.optimizers import parameters_of
-from ...engine.callback import KitCallback, callbacks_of
+from ...engine.callback import KitCallback
+from ...engine.coordinator import callbacks_of, members_of
 from ...engine.framework import pl
-from ...engine.gradient_callback import GradientCallback
+from ...engine.gradient_callback import pass_of
 
 # Schedulers own these, and go on counting. The other entries of a group may be an optimizer's running state.
 _SCHEDULED = ("params", "lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay")
@@ -27,7 +28,7 @@ class TrainingState:
         assert trainer.strategy.model is not None
         self._wrapped: nn.Module = trainer.strategy.model
         check_patterns("exclude", exclude, [without_wrappers(name) for name in self._named_tensors()])
-        shared = callbacks_of(trainer, GradientCallback)[0].shared
+        shared = pass_of(trainer)
         spread = any(shared.layout(trainer, index).spread for index in range(len(trainer.optimizers)))
         self.is_whole = not spread and self._stepping() == list(optimizers)  # on every rank, as under plain DDP
 
@@ -90,7 +91,7 @@ class TrainingState:
                 for each in self._stepping()
             ],
         }
-        statistics = {each.state_key: each.save_statistics() for each in callbacks_of(self.trainer, KitCallback)}
+        statistics = {each.state_key: each.save_statistics() for each in members_of(self.trainer, KitCallback)}
         return capture(live, spare and spare[0]), capture(statistics)
 
     def restore_rest(self, saved: Any) -> None:
@@ -105,7 +106,7 @@ class TrainingState:
                 group.update({key: restore(value, group.get(key)) for key, value in entries.items()})
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        for callback in callbacks_of(self.trainer, KitCallback):
+        for callback in members_of(self.trainer, KitCallback):
             if (own := statistics.get(callback.state_key)) is not None:
                 callback.load_statistics(restore(own))
 

@@ -1,0 +1,108 @@
+"""The base of the kit's clippers."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import arguments, devices
+from ..core.names import check_patterns, matches
+from ..core.sharding import Layout, Norms
+from ..engine.coordinator import members_of
+from ..engine.framework import pl
+from ..engine.gradient_callback import GradientCallback
+from ..engine.layouts import check_whole_parameters
+from ..engine.step import StepRecord
+
+_HARD_CUT = 10.0  # the norm before clipping over the norm after it
+_NEARLY_EVERY = 0.9
+_HARD_STEPS = 20  # of such cuts in a row before the user is told
+
+
+class Clipper(GradientCallback):
+    """Leaves out what ``exclude`` names, and says so if it cuts nearly every step hard."""
+
+    clips = True
+
+    def __init__(
+        self,
+        exclude: str | Sequence[str] | None,
+        optimizers: int | Sequence[int] | None,
+        log_every_n_steps: int | None,
+        rank_local: str | Sequence[str] | None,
+        joint: bool,
+    ) -> None:
+        super().__init__(optimizers, log_every_n_steps, rank_local, joint)
+        self.exclude = arguments.patterns("exclude", exclude)
+        self._masks: dict[tuple[Layout, torch.device], Tensor] = {}
+        self._hard_steps: dict[str, int] = {}  # by the keys' prefix
+        self._steps_in_window: dict[str, int] = {}
+        self._has_told = False
+
+    def check_trainer(self, trainer: pl.Trainer) -> None:
+        super().check_trainer(trainer)
+        self._hard_steps = {}
+        self._steps_in_window = {}
+        self._has_told = False
+        self.undo.callback(self._masks.clear)
+        if self.clips and trainer.gradient_clip_val:
+            raise ValueError(
+                f"{type(self).__name__} and Trainer(gradient_clip_val={trainer.gradient_clip_val}) would both clip. "
+                "Remove gradient_clip_val."
+            )
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self.exclude:
+            check_whole_parameters(trainer, f"{type(self).__name__}(exclude=...)")
+            check_patterns("exclude", self.exclude, self.parameter_names(trainer))
+
+    def _exclusions(self) -> dict[str, Any]:
+        """For ``identity``, so that two clippers of a class can share out a model."""
+        return {"exclude": list(self.exclude)} if self.exclude else {}
+
+    def included_norms(self, step: StepRecord) -> Norms:
+        """The step's norms, with 0 for the excluded tensors."""
+        norms = step.edited
+        if not self.exclude:
+            return norms
+        included = self._mask(step)
+        per_tensor = {p: values.where(included, 0) for p, values in norms.per_tensor.items()}
+        return Norms(per_tensor, norms.present.where(included, 0), norms.extras)
+
+    def on_included(self, step: StepRecord, factor: Tensor) -> Tensor:
+        """The factor, with 1 for the excluded tensors."""
+        return factor.where(self._mask(step), 1.0) if self.exclude else factor
+
+    def _mask(self, step: StepRecord) -> Tensor:
+        key = step.layout, step.edited.present.device
+        if key not in self._masks:
+            included = [not matches(name, self.exclude) for name in step.layout.names]
+            self._masks[key] = devices.upload(included, torch.bool, key[1])
+        return self._masks[key]
+
+    def observe(self, step: StepRecord) -> None:
+        prefix = f"grad/{step.key_infix}"
+        self._steps_in_window[prefix] = self._steps_in_window.get(prefix, 0) + 1
+
+    def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, Any]) -> None:
+        super().write_row(trainer, step, row)
+        if self._has_told or not self._steps_in_window or self is not members_of(trainer, Clipper)[0]:
+            return
+        for prefix in [prefix for prefix in self._steps_in_window if f"{prefix}norm_clipped" in row]:
+            steps = self._steps_in_window.pop(prefix)
+            norm = row[f"{prefix}norm"]
+            after = row[f"{prefix}norm_clipped"]
+            if steps > 1:  # one spike must not speak for the window
+                norm = (norm * steps - row[f"{prefix}norm_max"]) / (steps - 1)
+            is_hard = row[f"{prefix}clip_rate"] >= _NEARLY_EVERY and norm >= _HARD_CUT * after
+            self._hard_steps[prefix] = self._hard_steps.get(prefix, 0) + steps if is_hard else 0
+            if self._hard_steps[prefix] >= _HARD_STEPS and not self._has_told:
+                self._has_told = True
+                warnings.warn(
+                    f"{type(self).__name__} clips nearly every step tenfold or more: {prefix}norm is about {norm:.3g}, "
+                    f"and {after:.3g} after clipping. That can slow learning. Raise its limit (such as max_norm), use "
+                    "ZClip(), which finds its own, or do not clip: GradKit() or basic_callbacks(max_norm=None).",
+                    stacklevel=2,
+                )

@@ -1,0 +1,62 @@
+"""What the pass needs to know of the backward passes that fed a step."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..core import devices
+from . import compat
+from .framework import pl
+
+
+def current_scale(trainer: pl.Trainer) -> Tensor | float:
+    """The loss scale, or 1 without a scaler."""
+    scaler = compat.active_scaler(trainer)
+    scale = None if scaler is None else compat.loss_scale(scaler)
+    return 1.0 if scale is None else devices.number_if_free(scale)
+
+
+@dataclass
+class BackwardNotes:
+    loss_sum: Tensor | float = 0.0  # unscaled, and divided as Lightning divides for an accumulation
+    count: int = 0
+    scale: Tensor | float | None = None  # of this batch's latest backward
+    ran_in_batch: bool = False
+    used: bool = False  # a step has been made since the latest backward
+
+    def start_batch(self) -> None:
+        self.scale = None
+        self.ran_in_batch = False
+
+    def add(self, trainer: pl.Trainer, loss: Tensor, weight: float, keep_loss: bool) -> None:
+        if self.used:
+            self.loss_sum = 0.0
+            self.count = 0
+        self.ran_in_batch = True
+        self.used = False
+        if keep_loss or len(trainer.optimizers) > 1:
+            self.scale = current_scale(trainer)
+        if keep_loss and weight:
+            own = self._unscaled(loss)
+            own = own if weight == 1 else own * weight
+            self.loss_sum = self.loss_sum + own if self.count else own
+            self.count += 1
+
+    def _unscaled(self, loss: Tensor) -> Tensor | float:
+        scaled = devices.number_if_free(compat.plain_scalar(loss))
+        if isinstance(self.scale, Tensor):
+            return scaled / self.scale
+        if self.scale == 1:
+            return scaled
+        return scaled / self.scale if self.scale else math.nan
+
+    def mean_loss(self, trainer: pl.Trainer, correction: float | None) -> Tensor | float | None:
+        """``correction`` is that of weighted backward passes, which also allows for a short accumulation."""
+        if not self.count:
+            return None
+        if correction is not None:
+            return self.loss_sum * correction
+        planned = trainer.accumulate_grad_batches
+        is_short = trainer.lightning_module.automatic_optimization and self.count != planned
+        return self.loss_sum * planned / self.count if is_short else self.loss_sum

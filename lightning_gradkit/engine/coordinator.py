@@ -1,0 +1,262 @@
+"""The private callback that drives all of the kit's callbacks through one run of a Trainer."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import compat, parts
+from .collectives import has_ranks, host_group
+from .framework import check_import_name, pl
+from .gradient_pass import GradientPass
+from .incidents import Announcer
+from .member import Member
+from .pass_member import PassMember
+from .patches import wrap
+from .rows import Rows
+
+_Kind = TypeVar("_Kind")
+# Not looked up in trainer.callbacks, which the Tuner swaps.
+_running: "WeakKeyDictionary[pl.Trainer, Coordinator]" = WeakKeyDictionary()
+
+
+def coordinator_of(trainer: pl.Trainer) -> "Coordinator | None":
+    """From the first kit callback's ``setup`` until the run is over."""
+    return _running.get(trainer)
+
+
+def callbacks_of(trainer: pl.Trainer, kind: type[_Kind]) -> list[_Kind]:
+    """Those in the Trainer's list. For the kit's own, use ``members_of``."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def members_of(trainer: pl.Trainer, kind: type[_Kind]) -> list[_Kind]:
+    """The kit's callbacks of a kind, with the parts of GradKit and others."""
+    coordinator = coordinator_of(trainer)
+    if coordinator is None:
+        return callbacks_of(trainer, kind)
+    return [member for member in coordinator.members if isinstance(member, kind)]
+
+
+def join(trainer: pl.Trainer) -> None:
+    """Call it in ``setup``. The first call of a run starts its coordinator."""
+    check_import_name(trainer)
+    running = coordinator_of(trainer)
+    if running is not None and running.has_begun and trainer.state.fn == "fit":
+        running.finish(trainer, None)  # an error in another callback's on_exception kept its end from us
+    if coordinator_of(trainer) is None:
+        Coordinator().start(trainer)
+
+
+def enlist(trainer: pl.Trainer, make_part: Callable[[], Member]) -> None:
+    """Have the coming runs include a part, for a module, which has no ``setup`` hook that we could rely on."""
+    if not any(each.make_part is make_part for each in callbacks_of(trainer, Coordinator)):
+        trainer.callbacks = [Coordinator(make_part), *trainer.callbacks]  # type: ignore[attr-defined]
+
+
+def store_parts_after_the_run(owner: pl.Callback, trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
+    """For an owner's ``on_save_checkpoint``. During the run, the coordinator does this."""
+    if coordinator_of(trainer) is None:
+        parts.store(parts.parts_of(owner, trainer), trainer, checkpoint)
+
+
+class Coordinator(pl.Callback):
+    """Owns what the members share: the gradient pass, the rows, the incidents and the clean-up.
+
+    It stands just before the first gradient callback, or else first, and has no state of its own to save. It
+    leaves the list when the run is over, unless it holds a module's part, which later checkpoints still need.
+    """
+
+    def __init__(self, make_part: Callable[[], Member] | None = None) -> None:
+        self.make_part = make_part
+        self.members: list[Member] = []
+        self.undo = ExitStack()
+        self.rows = Rows(self.members)
+        self.announcer = Announcer()
+        self.gradients: GradientPass | None = None
+        self.preempted = False
+        self.has_begun = False
+        self._stage: str | None = None
+        self._parts: list[Member] = []
+        self._enlisted: list[Member] = []
+        self._hooks = parts.hook_table([])
+        self._exception: BaseException | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer gets a callback that does nothing, and a coordinator of its own when it runs."""
+        return pl.Callback, ()
+
+    def start(self, trainer: pl.Trainer) -> None:
+        compat.require_loop(trainer)
+        self._stage = trainer.state.fn
+        self._gather_members(trainer)
+        _running[trainer] = self
+        self.undo.callback(self._leave, trainer)
+        wrap(self.undo, trainer.strategy, "on_exception", self._finish_anyway(trainer))
+        compat.list_while_restoring(self.undo, trainer, self._parts)
+        if has_ranks(trainer):
+            host_group(compat.collective_timeout(trainer))
+        for member in self.members:
+            member.undo = self.undo
+            member.attach(trainer, trainer.lightning_module)
+        if self._stage == "fit":
+            self._prepare(trainer)
+
+    def _gather_members(self, trainer: Any) -> None:
+        listed = [callback for callback in trainer.callbacks if not isinstance(callback, Coordinator)]
+        waiting = [each for each in callbacks_of(trainer, Coordinator) if each.make_part is not None]
+        if waiting:
+            self.make_part = waiting[0].make_part
+            self._enlisted = [self.make_part()]  # type: ignore[misc]
+        # Backwards, so that the helpers of plugins and checkpoints have seen a batch before any guard acts on it.
+        owners = [trainer.precision_plugin, *reversed(listed)]
+        owned = [part for owner in owners for part in parts.parts_of(owner, trainer)]
+        self._parts = parts.without_repeats([*self._enlisted, *owned])
+        self._hooks = parts.hook_table(self._parts)
+        self.members += [*self._parts, *(callback for callback in listed if isinstance(callback, Member))]
+        place = next((i for i, callback in enumerate(listed) if getattr(callback, "places_the_pass", False)), 0)
+        trainer.callbacks = [*listed[:place], self, *listed[place:]]  # a new list: the old one is the user's
+
+    def _prepare(self, trainer: pl.Trainer) -> None:
+        for member in self.members:
+            if member._has_run and trainer.global_step == 0:
+                member._start_afresh()
+        if in_the_pass := [member for member in self.members if isinstance(member, PassMember)]:
+            self.gradients = GradientPass(in_the_pass, self.rows, self.announcer, self.undo)
+        for member in self.members:
+            member._has_run = True
+            member._prepared = True
+            self.undo.callback(self._release, member, trainer)
+            if isinstance(member, PassMember):
+                member.check_trainer(trainer)
+            member.prepare(trainer, trainer.lightning_module)
+
+    def finish(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        """Write the last row, and undo everything in reverse order."""
+        if coordinator_of(trainer) is not self:
+            return
+        self._exception = exception
+        try:
+            with self.undo:
+                self.rows.flush(trainer, self.members, across_ranks=trainer.world_size == 1)
+        except Exception as error:
+            if exception is None:
+                raise
+            # After a device-side assert every read fails again, and Lightning has yet to tell its loggers.
+            warnings.warn(f"The kit's clean-up met a second error. {type(error).__name__}: {error}", stacklevel=2)
+
+    def _release(self, member: Member, trainer: pl.Trainer) -> None:
+        member._prepared = False
+        member.release(trainer, self._exception)
+
+    def _leave(self, trainer: Any) -> None:
+        del _running[trainer]
+        for member in self.members:
+            member._has_run = True  # also for the state that validate(ckpt_path=...) loads: it starts no new fit
+            vars(member).pop("undo", None)
+        self.members.clear()
+        self.gradients = None
+        self._exception = None
+        self._parts = self._enlisted
+        self._hooks = parts.hook_table([])
+        if not self._enlisted:
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+
+    def _finish_anyway(self, trainer: pl.Trainer) -> Callable[..., None]:
+        """The strategy hears of an exception even while the Tuner has swapped the callbacks."""
+
+        def on_exception(original: Callable[[BaseException], None], exception: BaseException) -> None:
+            self.finish(trainer, exception)
+            original(exception)
+
+        return on_exception
+
+    def _forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        for method in self._hooks[hook]:
+            method(*args, **kwargs)
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        join(trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.has_begun = True
+        if self.gradients is not None:
+            self.gradients.open(trainer)
+        self._forward("on_fit_start", trainer, pl_module)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self.gradients is not None:
+            self.gradients.start_batch(trainer)
+        self._forward("on_train_batch_start", trainer, pl_module, batch, batch_idx)
+
+    @torch.compiler.disable  # manual optimization calls the next three hooks from inside a compiled training_step
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if self.gradients is not None:
+            self.gradients.note_backward(trainer, loss)
+        self._forward("on_before_backward", trainer, pl_module, loss)
+
+    @torch.compiler.disable
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._forward("on_after_backward", trainer, pl_module)
+
+    @torch.compiler.disable
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if self.gradients is not None:
+            self.gradients.run(trainer, optimizer)
+        self._forward("on_before_optimizer_step", trainer, pl_module, optimizer)
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self.gradients is not None:
+            self.gradients.end_batch()
+        self.rows.mark_unreported(trainer, self.members)
+        for member in self.members:
+            member.after_batch(trainer, outputs, batch, batch_idx)
+        self.rows.flush_due(trainer)
+        self._forward("on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
+
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.rows.flush_watched(trainer)
+        self._forward("on_validation_epoch_start", trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.rows.flush_watched(trainer)
+        self._forward("on_train_epoch_end", trainer, pl_module)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.rows.flush(trainer, self.members, across_ranks=True)
+        self._forward("on_train_end", trainer, pl_module)
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        parts.store(self._parts, trainer, checkpoint)
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._forward("on_exception", trainer, pl_module, exception)
+        self.finish(trainer, exception)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == self._stage:  # not for a validate() that a hook runs inside the fit
+            self.finish(trainer, None)
+
+
+def _forwarder(hook: str) -> Callable[..., None]:
+    def forward(self: Coordinator, *args: Any, **kwargs: Any) -> None:
+        self._forward(hook, *args, **kwargs)
+
+    return forward
+
+
+for _hook in set(parts.HOOKS) - set(vars(Coordinator)):
+    setattr(Coordinator, _hook, _forwarder(_hook))

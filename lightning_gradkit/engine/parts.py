@@ -1,0 +1,38 @@
+"""Parts: callbacks that work for another callback or a plugin, and that the Trainer's list does not hold."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .framework import pl
+from .member import Member
+
+# Lightning's hooks, but for those of the life cycle and of checkpoints, which the coordinator handles itself.
+HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_") and not name.endswith("_checkpoint")]
+
+
+def parts_of(owner: Any, trainer: pl.Trainer) -> list[Member]:
+    """Those of ``owner.kit_parts(trainer)``, each followed by its own."""
+    parts = owner.kit_parts(trainer) if hasattr(owner, "kit_parts") else []
+    return [each for part in parts for each in (part, *parts_of(part, trainer))]
+
+
+def without_repeats(parts: Iterable[Member]) -> list[Member]:
+    """Two owners may ask for the same work, as two StepCheckpoints do for an ExactResume."""
+    return list({part.state_key: part for part in parts}.values())
+
+
+def hook_table(parts: Sequence[Member]) -> dict[str, list[Callable[..., None]]]:
+    """For each hook, the methods of those parts that use it."""
+    return {
+        name: [getattr(part, name) for part in parts if getattr(type(part), name) is not getattr(pl.Callback, name)]
+        for name in HOOKS
+    }
+
+
+def store(parts: Sequence[Member], trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
+    """Save the parts where Lightning would save them if they were listed."""
+    for part in parts:
+        if state := part.state_dict():
+            checkpoint["callbacks"][part.state_key] = state
+    for part in parts:
+        part.on_save_checkpoint(trainer, trainer.lightning_module, checkpoint)

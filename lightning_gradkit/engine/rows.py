@@ -1,0 +1,69 @@
+"""The one way out for the kit's numbers: rows of metrics."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.devices import read_scalars
+from . import compat
+from .framework import pl
+from .member import Member, Metrics
+from .outages import tolerate_outage
+
+_PER_LAYER = re.compile(r"(grad|weight|update_ratio|activation/\w+)/(opt\d+/)?layer/")
+
+
+class Rows:
+    """Collects the members' windows, reads them in one transfer, and hands the row to all who want it."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
+        self._unreported: dict[int, tuple[int, int]] = {}  # by a member's id: its latest step and epoch
+
+    def mark_unreported(self, trainer: pl.Trainer, members: Iterable[Member]) -> None:
+        """Have ``collect`` called for the current step, at the latest when training ends."""
+        now = compat.logger_step(trainer), trainer.current_epoch
+        self._unreported.update(dict.fromkeys(map(id, members), now))
+
+    def flush_due(self, trainer: pl.Trainer) -> None:
+        self.flush(trainer, [member for member in self._members if member.is_log_step(trainer)], across_ranks=True)
+
+    def flush_watched(self, trainer: pl.Trainer) -> None:
+        """Between two rows, EarlyStopping, ModelCheckpoint and ReduceLROnPlateau would find no value or a stale one."""
+        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+        keys = [key for watcher in watchers if isinstance(key := getattr(watcher, "monitor", None), str)]
+        self.flush(trainer, [member for member in self._members if any(map(member.logs, keys))], across_ranks=True)
+
+    def flush(self, trainer: pl.Trainer, members: Iterable[Member], across_ranks: bool) -> None:
+        metrics: dict[str, Tensor | float] = {}
+        latest = 0, 0
+        # Where two give one key, the shorter window wins: it is the one since that key's last row.
+        for member in sorted(members, key=lambda member: -member.log_interval(trainer)):
+            if id(member) in self._unreported:
+                latest = max(latest, self._unreported.pop(id(member)))
+                metrics.update(member.collect(trainer, across_ranks))
+        if metrics:
+            self.publish(trainer, metrics, *latest)
+
+    def publish(self, trainer: pl.Trainer, metrics: Metrics, step: int, epoch: int) -> None:
+        """Send one row to ``callback_metrics``, every logger and every member."""
+        values = read_scalars(list(metrics.values()))
+        row = {key: value for key, value in zip(metrics, values, strict=True) if not math.isnan(value)}
+        if not row:
+            return
+        callback_metrics = compat.callback_metrics(trainer)
+        for key, value in row.items():
+            if not _PER_LAYER.match(key):
+                callback_metrics[key] = torch.tensor(value, dtype=torch.float32, device="cpu")
+        if not trainer.is_global_zero:
+            return
+        row["epoch"] = epoch
+        for member in self._members:
+            member.write_row(trainer, step, row)
+        for logger in trainer.loggers:
+            with tolerate_outage(type(logger).__name__):
+                logger.log_metrics(dict(row), step=step)
+                logger.save()

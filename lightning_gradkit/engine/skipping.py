@@ -1,0 +1,113 @@
+"""Making a guard's refusal true for any optimizer."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from ..core.compat import local_shard
+from ..core.optimizers import parameters_of
+from .framework import pl
+from .patches import wrap
+
+_TWO_PASS_METHODS = ("first_step", "ascent_step")
+
+
+class _Refused(BaseException):
+    """Leaves ``optimizer.step`` from inside its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class Update:
+    """One call of an optimizer through Lightning. The closure, and so the pass, may run more than once in it."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self.refused = False
+        self.used_closure = False  # for a backward
+        self._undo: ExitStack | None = None
+
+    def unscaled_by_us(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        """A user's hook may unscale for a fused optimizer too, which the scaler would refuse as a second time."""
+
+        def unscale_(original: Callable[[Optimizer], None], other: Any) -> None:
+            if other.param_groups is not optimizer.param_groups:
+                original(other)
+
+        self.close()
+        self._undo = ExitStack()
+        wrap(self._undo, scaler, "unscale_", unscale_)
+
+    def close(self) -> None:
+        if self._undo is not None:
+            self._undo.close()
+
+
+class Skipper:
+    """torch's own optimizers pass over a parameter without a gradient, so for them it is enough to drop these.
+
+    Others count the step all the same, average, or decay the weights, so their ``step`` is cut short or not called.
+    A two-pass optimizer such as SAM has moved the weights before its closure runs, so they are put back from a copy.
+    """
+
+    def __init__(self) -> None:
+        self._two_pass: dict[int, bool] = {}  # by id, once an update has shown it
+
+    def run(self, trainer: pl.Trainer, optimizer: Optimizer, update: Update, make_update: Callable[[], Any]) -> Any:
+        if type(optimizer).step.__module__.startswith("torch."):
+            return make_update()
+
+        def step(original: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
+            if closure is None:  # under a scaler, the pass has run already
+                return None if update.refused else original(**kwargs)
+            return self._step_with_closure(trainer, optimizer, update, lambda c: original(closure=c, **kwargs), closure)
+
+        with ExitStack() as undo:
+            wrap(undo, optimizer, "step", step)
+            return make_update()
+
+    def _step_with_closure(
+        self, trainer: pl.Trainer, optimizer: Optimizer, update: Update, step: Callable, closure: Callable
+    ) -> Any:
+        manual = not trainer.lightning_module.automatic_optimization
+        looks_two_pass = any(hasattr(optimizer, name) for name in _TWO_PASS_METHODS)
+        parameters = parameters_of(optimizer)
+        keeps_copy = self._two_pass.get(id(optimizer), looks_two_pass)
+        copies = [local_shard(parameter).detach().clone() for parameter in parameters] if keeps_copy else None
+        had_gradients = manual and any(parameter.grad is not None for parameter in parameters)
+
+        def evaluate() -> Any:
+            loss = closure()
+            if update.refused:
+                raise _Refused(loss)
+            return loss
+
+        try:
+            return step(evaluate)
+        except _Refused as refusal:
+            if copies is not None:
+                _put_back(parameters, copies)
+            elif update.passes > 1 or (had_gradients and update.used_closure):
+                warnings.warn(
+                    f"{type(optimizer).__name__} takes two gradients in a step, which the kit could not know yet. "
+                    "What it did to the weights before this one was refused is not undone. Check the weights.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            return refusal.loss
+        finally:
+            if update.passes > 1 or (had_gradients and update.used_closure):
+                self._two_pass[id(optimizer)] = True
+
+
+@torch.no_grad()
+def _put_back(parameters: list[Tensor], copies: list[Tensor]) -> None:
+    for parameter, copy in zip(parameters, copies, strict=True):
+        local_shard(parameter).copy_(copy)

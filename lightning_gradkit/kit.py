@@ -1,0 +1,118 @@
+"""The front door: the whole kit as one callback."""
+
+import os
+import warnings
+from typing import Any
+
+from .clipping.grad_clip import GradClip
+from .core import arguments
+from .engine.callback import KitCallback
+from .engine.coordinator import callbacks_of, store_parts_after_the_run
+from .engine.framework import pl
+from .engine.gradient_callback import GradientCallback
+from .engine.member import Member
+from .engine.paths import checked_dirpath
+from .guards.nonfinite_guard import NonFiniteGuard
+from .monitors.data_wait_monitor import DataWaitMonitor
+from .monitors.device_monitor import DeviceMonitor
+from .monitors.grad_monitor import GradMonitor
+from .monitors.loss_monitor import LossMonitor
+from .monitors.speed_monitor import SpeedMonitor
+from .presets import recovery_callbacks
+from .process.heartbeat import Heartbeat
+from .records.run_recorder import RunRecorder
+from .records.wandb_reporter import WandbReporter
+
+
+class GradKit(KitCallback):
+    """Skip non-finite steps, look for silent bugs, and keep a record of the run for ``load_run``.
+
+    With these defaults a healthy run ends with the same weights and random state as without it. It is made of the
+    public callbacks, and one that you list beside it replaces its own of that class.
+
+    Args:
+        checkup: Look for silent bugs, with ``Checkup``.
+        clip: A number for ``GradClip``, or any clipper. Without it, ``gradient_clip_val`` is left to Lightning.
+        recover: Add ``recovery_callbacks()``.
+        dirpath: Where the record and the heartbeat go. The Trainer's log directory by default.
+        name: The run's name in reports.
+        live: In a notebook, redraw the losses, the gradient norm and the findings during ``fit``.
+
+    Example:
+        >>> trainer = L.Trainer(callbacks=[gk.GradKit(clip=1.0)])
+    """
+
+    places_the_pass = True
+
+    def __init__(
+        self,
+        *,
+        checkup: bool = True,
+        clip: float | GradientCallback | None = None,
+        recover: bool = False,
+        dirpath: str | os.PathLike | None = None,
+        name: str | None = None,
+        live: bool = False,
+    ) -> None:
+        super().__init__()
+        self.checkup = arguments.flag("checkup", checkup)
+        self.clip = _checked_clip(clip)
+        self.recover = arguments.flag("recover", recover)
+        self.dirpath = checked_dirpath(dirpath)
+        self.name = None if name is None else str(name)
+        self.live = arguments.flag("live", live)
+        self._parts = self._build_parts()
+
+    def _build_parts(self) -> list[Member]:
+        watching: list[GradientCallback] = [NonFiniteGuard(), GradMonitor()]
+        for part in watching:
+            part.optional = True
+        parts: list[Any] = [*watching]
+        if self.clip is not None:
+            parts.append(GradClip(self.clip) if isinstance(self.clip, float) else self.clip)
+        if self.recover:
+            parts += recovery_callbacks()
+        parts += [LossMonitor(), SpeedMonitor(), DataWaitMonitor(), DeviceMonitor()]
+        parts += [Heartbeat(self.dirpath), RunRecorder(self.dirpath), WandbReporter()]
+        return parts
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        # A LossMonitor with a prefix logs other keys, so it stands beside ours.
+        listed = [each for each in callbacks_of(trainer, Member) if not getattr(each, "prefix", None)]
+        replaced = [part for part in self._parts if any(isinstance(each, type(part)) for each in listed)]
+        return [part for part in self._parts if part not in replaced and _applies(part, trainer)]
+
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy) and trainer.is_global_zero:
+            warnings.warn(
+                "DeepSpeed keeps its gradients to itself: GradKit neither guards nor logs them.", stacklevel=2
+            )
+
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["callbacks"].pop(self.state_key, None)
+        store_parts_after_the_run(self, trainer, checkpoint)
+
+    def save_state(self) -> dict[str, Any]:
+        """For copies and pickles. In a checkpoint each part lies under its own key, as if it were listed."""
+        return {"parts": {part.state_key: state for part in self._parts if (state := part.state_dict())}}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for part in self._parts:
+            if part.state_key in state["parts"]:
+                part.load_state_dict(state["parts"][part.state_key])
+
+
+def _checked_clip(clip: Any) -> float | GradientCallback | None:
+    if clip is None or (isinstance(clip, GradientCallback) and clip.clips):
+        return clip
+    if isinstance(clip, (pl.Callback, type)):
+        raise TypeError(f"clip takes a number or a clipper, such as 1.0 or gk.ZClip(); got {clip!r}.")
+    return arguments.number("clip", clip, above=0, allow_inf=True)
+
+
+def _applies(part: Member, trainer: pl.Trainer) -> bool:
+    if isinstance(part, WandbReporter):
+        return any(isinstance(logger, pl.loggers.WandbLogger) for logger in trainer.loggers)
+    return not (getattr(part, "optional", False) and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy))
