@@ -17,6 +17,11 @@ def local_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def write_count(tensor: Tensor) -> int:
+    """How often it was changed in place, as autograd counts. Inference tensors have no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def multiply_half_(tensors: list[Tensor], factor: Tensor) -> None:
     """The one multi-tensor kernel that multiplies fp16 by an fp32 factor, which fp16 could round to 0."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, factor.new_zeros(1), factor)
