@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from ..core import arguments
 from ..core.compat import fsdp1_slices
 from ..core.names import matches
@@ -12,7 +10,7 @@ from ..engine.framework import pl
 from ..engine.layouts import check_whole_parameters
 from ..engine.step import StepRecord
 from .clipper import Clipper
-from .units import FlatUnits, Units, unit_norms
+from .units import FlatUnits, Units, scale_units_, unit_norms
 
 
 class AGC(Clipper):
@@ -58,13 +56,11 @@ class AGC(Clipper):
         # A rank with no gradient still has its share of the weights to give.
         units = {place: each for place, each in self._units_of(step).items() if place in gradients or each.groups}
         if units:
-            norms = unit_norms(list(units.values()), [gradients.get(place) for place in units], step.layout.device)
-            weight, gradient = torch.cat(norms, dim=1)
+            own = [gradients.get(place) for place in units]
+            (weight, gradient), counts = unit_norms(list(units.values()), own, step.layout.device)
             limit = self.clipping * weight.clamp_min(self.eps)
             factors = (limit / gradient.clamp_min(1e-6)).where((gradient >= limit) & gradient.isfinite(), 1.0)
-            for place, own in zip(units, factors.split([each.shape[1] for each in norms]), strict=True):
-                if place in gradients:
-                    units[place].scale_(gradients[place], own)
+            scale_units_(list(units.values()), own, factors, counts)
         return True
 
     def _units_of(self, step: StepRecord) -> dict[int, Units]:

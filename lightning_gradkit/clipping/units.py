@@ -14,17 +14,11 @@ from torch.linalg import vector_norm
 from ..core import compat, devices
 
 
-def _row_squares(tensor: Tensor, whole: bool) -> Tensor:
-    wide = devices.wide_dtype(tensor.device)
+def _row_norms(tensor: Tensor, whole: bool) -> Tensor:
+    """One launch on an accelerator."""
     tensor = tensor.abs() if tensor.is_complex() else tensor
-    dtype = wide if devices.is_host(tensor.device) else torch.promote_types(tensor.dtype, torch.float32)
-    norms = vector_norm(tensor, dim=None if whole else tuple(range(1, tensor.ndim)), dtype=dtype)
-    return norms.to(wide).square().reshape(-1)
-
-
-def _multiply_(entries: Tensor, factors: Tensor) -> None:
-    shape = (-1, *[1] * (entries.ndim - 1)) if entries.ndim else ()
-    entries.mul_(factors.to(entries.device, torch.promote_types(entries.dtype, torch.float32)).view(shape))
+    dtype = torch.float64 if devices.is_host(tensor.device) else torch.promote_types(tensor.dtype, torch.float32)
+    return vector_norm(tensor, dim=None if whole else tuple(range(1, tensor.ndim)), dtype=dtype).reshape(-1)
 
 
 class Units:
@@ -41,22 +35,24 @@ class Units:
                 if not placement.is_replicate() and (self.whole or placement.dim != 0):
                     self.groups.append(parameter.device_mesh.get_group(axis))
 
-    def squares(self, gradient: Tensor | None) -> Tensor:
-        """This rank's sums of squares: a row for the weights and a row for the gradient."""
-        weights = self._squares(compat.local_shard(self.parameter.data))
+    def norms(self, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The norms of this rank's part of each unit, for the weights and for the gradient."""
+        weights = self._norms(compat.local_shard(self.parameter.data))
         if gradient is None:
-            return torch.stack([weights, torch.zeros_like(weights)])
+            return weights, torch.zeros_like(weights)
         if (rows := self._sparse_rows()) is None:
-            return torch.stack([weights, self._squares(gradient)])
-        sums = torch.zeros_like(weights).index_add_(0, rows, _row_squares(gradient[..., None], whole=False))
-        return torch.stack([weights, sums])
+            return weights, self._norms(gradient)
+        squares = _row_norms(gradient[..., None], whole=False).square()
+        return weights, torch.zeros_like(weights).index_add_(0, rows, squares).sqrt()
 
-    def scale_(self, gradient: Tensor, factors: Tensor) -> None:
+    def spread(self, gradient: Tensor, factors: Tensor) -> Tensor:
+        """One factor a unit, in a shape that broadcasts over the gradient's local entries."""
         rows = self._sparse_rows()
-        _multiply_(gradient, factors if rows is None else factors[rows.to(factors.device)])
+        own = factors if rows is None else factors[rows]
+        return own.view(-1, *[1] * (gradient.ndim - 1))
 
-    def _squares(self, entries: Tensor) -> Tensor:
-        return _row_squares(entries, self.whole)
+    def _norms(self, entries: Tensor) -> Tensor:
+        return _row_norms(entries, self.whole)
 
     def _sparse_rows(self) -> Tensor | None:
         gradient = self.parameter.grad
@@ -72,28 +68,53 @@ class FlatUnits(Units):
         self.length = max(1, math.prod(shape) // max(1, self.count))
         self.first, self.offset = divmod(start, self.length)
 
-    def scale_(self, gradient: Tensor, factors: Tensor) -> None:
+    def spread(self, gradient: Tensor, factors: Tensor) -> Tensor:
         end = self.offset + len(gradient)
         own = factors[self.first : self.first + math.ceil(end / self.length)]
-        _multiply_(gradient, own[:, None].expand(-1, self.length).flatten()[self.offset : end])
+        return own[:, None].expand(-1, self.length).flatten()[self.offset : end]
 
-    def _squares(self, entries: Tensor) -> Tensor:
+    def _norms(self, entries: Tensor) -> Tensor:
         padded = F.pad(entries, (self.offset, -(self.offset + len(entries)) % self.length))
-        own = _row_squares(padded.view(-1, self.length), whole=False)
+        own = _row_norms(padded.view(-1, self.length), whole=False)
         return F.pad(own, (self.first, self.count - self.first - len(own)))
 
 
-def unit_norms(units: Sequence[Units], gradients: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
-    """The true norms of the weights' and the gradients' units, in one collective per process group."""
-    squares = [each.squares(gradient).to(device) for each, gradient in zip(units, gradients, strict=True)]
+def unit_norms(
+    units: Sequence[Units], gradients: Sequence[Tensor | None], device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """The true norms of all units, in one collective per process group, and how many each parameter has.
+
+    The first row holds those of the weights, and the second those of the gradients.
+    """
+    pairs = [each.norms(gradient) for each, gradient in zip(units, gradients, strict=True)]
+    counts = [len(weights) for weights, _ in pairs]
+    wide = devices.wide_dtype(device)
+    parts = [pair[row] for row in (0, 1) for pair in pairs]
+    norms = torch.cat([part if part.device == device else devices.move(part, wide, device) for part in parts]).to(wide)
     split: dict[dist.ProcessGroup, list[int]] = defaultdict(list)
     for position, each in enumerate(units):
         for group in each.groups:
-            split[group].append(position)
+            split[group] += [position, position + len(units)]
     for group, positions in split.items():
-        message = torch.cat([squares[position] for position in positions], dim=1)
-        dist.all_reduce(message, group=group)
-        sums = message.split([squares[position].shape[1] for position in positions], dim=1)
-        for position, total in zip(positions, sums, strict=True):
-            squares[position] = total
-    return list(torch._foreach_sqrt(squares))
+        pieces = norms.split(counts * 2)
+        own = [pieces[position] for position in positions]
+        squares = torch.cat(own).square()
+        dist.all_reduce(squares, group=group)
+        torch._foreach_copy_(own, squares.sqrt().split([len(piece) for piece in own]))
+    return norms.view(2, -1), counts
+
+
+def scale_units_(
+    units: Sequence[Units], gradients: Sequence[Tensor | None], factors: Tensor, counts: list[int]
+) -> None:
+    """Multiply each unit's gradient by its factor. ``factors`` and ``counts`` are laid out as by ``unit_norms``."""
+    converted: dict[tuple[torch.device, torch.dtype], Sequence[Tensor]] = {}
+    for position, (each, gradient) in enumerate(zip(units, gradients, strict=True)):
+        if gradient is None:
+            continue
+        device = gradient.device
+        dtype = torch.promote_types(gradient.dtype, torch.float32)
+        if (device, dtype) not in converted:
+            converted[device, dtype] = devices.move(factors, dtype, device).split(counts)
+        entries = gradient if gradient.ndim else gradient[None]
+        entries.mul_(each.spread(entries, converted[device, dtype][position]))

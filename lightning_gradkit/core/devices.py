@@ -3,31 +3,46 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+HOST = torch.device("cpu")
+
 
 def is_host(device: torch.device) -> bool:
     """Whether a value can be read without waiting for an accelerator."""
-    return device.type == "cpu"
+    return device == HOST or device.type == "cpu"  # comparing is five times as fast as asking for the type
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype for sums and statistics. Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    """The dtype for sums and statistics: float64 where there is one, which on Apple's GPUs there is not."""
+    if device == HOST or device.type == "cuda":
+        return torch.float64
+    if device.type == "mps":
+        return torch.float32
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
 
 
 def read_scalars(values: Sequence[Tensor | float]) -> list[float]:
     """Return the values as Python numbers, in one transfer per device."""
     result = [0.0 if isinstance(value, Tensor) else value for value in values]
-    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    unread: dict[torch.device, dict[torch.dtype, dict[int, Tensor]]] = defaultdict(lambda: defaultdict(dict))
     for position, value in enumerate(values):
-        if isinstance(value, Tensor):
-            by_device[value.device][position] = value.detach().reshape(()).to(wide_dtype(value.device))
-    for tensors in by_device.values():
-        for position, read in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
-            result[position] = read
+        if isinstance(value, Tensor) and value.is_cpu:
+            result[position] = float(value.item())
+        elif isinstance(value, Tensor):
+            unread[value.device][value.dtype][position] = value.reshape(()) if value.ndim else value
+    with torch.no_grad():
+        for device, by_dtype in unread.items():
+            parts = [torch.stack(list(group.values())).to(wide_dtype(device)) for group in by_dtype.values()]
+            positions = [position for group in by_dtype.values() for position in group]
+            for position, number in zip(positions, torch.cat(parts).tolist(), strict=True):
+                result[position] = number
     return result
 
 
@@ -44,17 +59,46 @@ def host_scalar(value: float) -> Tensor:
 
 
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Put numbers on a device. ``torch.tensor(..., device=)`` would wait for its queued work."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    """Put numbers on a device. Only on CUDA does that not wait, so keep it off the path of an ordinary step."""
+    return move(torch.tensor(values, dtype=dtype, device="cpu"), dtype, device)
 
 
 def beside(value: Tensor, other: Tensor) -> Tensor:
-    """``value`` in the dtype and on the device of ``other``, with no wait on the way to an accelerator."""
-    return value.to(other.dtype).to(other.device, non_blocking=other.device.type != "cpu")
+    """``value`` in the dtype and on the device of ``other``."""
+    return move(value, other.dtype, other.device)
+
+
+def move(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``value.to(device, dtype)``, in a way that is right on every device.
+
+    CUDA has read a host tensor by the time that a ``non_blocking`` upload returns. MPS reads it later, even if it
+    has been freed by then. And MPS cannot make float64, not even on the way to the host.
+    """
+    if value.device == device:
+        return value.to(dtype)
+    if value.is_cpu:
+        return value.to(dtype).to(device, non_blocking=device.type == "cuda")
+    return value.to(device).to(dtype)
+
+
+def to_host(state: Any) -> Any:
+    """Nested dicts, lists and tuples with their tensors in host memory, as stored state must have them.
+
+    Lightning loads some checkpoints without ``map_location``. A device tensor there would make every rank open
+    the first GPU.
+    """
+    if isinstance(state, Tensor):
+        return state if state.is_cpu else state.detach().cpu()
+    if type(state) is dict:
+        return {key: to_host(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(to_host, state))
+    return state
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Manual optimization steps inside autocast, which would lower the precision of statistics."""
-    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
+    kind = device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return nullcontext()

@@ -1,5 +1,6 @@
 """Norms and clipping for any PyTorch loop."""
 
+import math
 import warnings
 from collections.abc import Generator, Iterable
 
@@ -55,7 +56,7 @@ def clip_grad_norm_(
     max_norm = arguments.number("max_norm", max_norm, above=0, allow_inf=True)
     norm, gradients = _measure(parameters, norm_type, rank_local, process_group, writable=True)
     with torch.no_grad():
-        scale_(gradients, clip_factor(norm, max_norm).where(norm.isfinite(), 1.0))
+        scale_(gradients, clip_factor(norm, max_norm).where(norm < math.inf, 1.0), may_round_down=True)
     return norm
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from . import compat, devices
+from .host_norms import HALF
 
 _STRIDED = torch.strided
+_TINY_FACTOR = 1e-30
 
 
 def local_gradients(parameters: Sequence[Tensor], writable: bool = True) -> tuple[list[int], list[Tensor]]:
@@ -60,31 +62,76 @@ def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     return (limit / (norm + 1e-6)).clamp_max(1.0)
 
 
-def scale_(gradients: Sequence[Tensor], factor: Tensor) -> None:
-    """Multiply by one factor, or by one per tensor. Where the host knows it to be 1, write nothing."""
-    known = devices.is_host(factor.device)
+def scale_(gradients: Sequence[Tensor], factor: Tensor, *, may_round_down: bool = False) -> None:
+    """Multiply by one factor, or by one per tensor. Where the host knows it to be 1, write nothing.
+
+    Args:
+        may_round_down: For a clip. CUDA can multiply bf16 tensors in one launch by a factor that lies on the GPU
+            only if that is in bf16 too. It is then up to 0.8% too small, and never too large.
+    """
     if factor.ndim:
-        numbers = factor.tolist() if known else [None] * len(gradients)
-        for gradient, own, number in zip(gradients, factor, numbers, strict=True):
-            if number != 1:
-                _multiply_([gradient], own)
-    elif not known or factor.item() != 1:
-        # A factor this small loses its digits in fp32. Its root does not.
-        passes = [factor.sqrt()] * 2 if known and factor.item() < 1e-30 else [factor]
-        for group in by_device_and_dtype(gradients):
-            for part in passes:
-                _multiply_(group, part)
-
-
-def _multiply_(tensors: list[Tensor], factor: Tensor) -> None:
-    device, dtype = tensors[0].device, tensors[0].dtype
-    if devices.is_host(device):
-        # A tensor, because a Python number would first be rounded to half precision. Also 3x faster.
-        torch._foreach_mul_(tensors, factor.to(device, torch.promote_types(dtype, torch.float32)))
+        _scale_each_(gradients, factor)
         return
-    target = torch.float32 if dtype == torch.float16 else dtype  # the multi-tensor route needs equal dtypes
-    factor = factor.to(target).to(device, non_blocking=device.type != "cpu")
-    if dtype == torch.float16 and device.type in ("cuda", "cpu"):
-        compat.multiply_half_(tensors, factor)
+    number = factor.item() if devices.is_host(factor.device) else None
+    if number == 1:
+        return
+    # A factor this small loses its digits in fp32. Its root does not.
+    passes = [factor.sqrt()] * 2 if number is not None and number < _TINY_FACTOR else [factor]
+    for group in by_device_and_dtype(gradients):
+        for part in passes:
+            _multiply_(group, part, may_round_down)
+
+
+def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _multiply_(tensors: list[Tensor], factor: Tensor, may_round_down: bool = False) -> None:
+    first = tensors[0]
+    dtype = _at_least_fp32(first.dtype)
+    if first.is_cpu:
+        # A tensor, because a Python number would first be rounded to half precision. Also 3x faster.
+        torch._foreach_mul_(tensors, devices.move(factor, dtype, first.device))
+    elif factor.is_cpu and (first.is_cuda or first.dtype not in HALF):
+        torch._foreach_mul_(tensors, factor.item())  # an argument of the kernel: nothing is uploaded
+    elif factor.is_cpu:
+        multiply_each_(tensors, [first.new_full((1,), factor.item(), dtype=dtype)] * len(tensors))
     else:
+        _multiply_by_device_factor_(tensors, devices.move(factor, dtype, first.device), may_round_down)
+
+
+def _multiply_by_device_factor_(tensors: list[Tensor], factor: Tensor, may_round_down: bool) -> None:
+    first = tensors[0]
+    if first.dtype not in HALF:
         torch._foreach_mul_(tensors, factor)
+    elif first.is_cuda and first.dtype == torch.float16:
+        compat.multiply_half_(tensors, factor)
+    elif first.is_cuda and may_round_down:
+        upper_half = factor.reshape(1).view(torch.bfloat16)[1]  # a bf16 is the first 16 bits of an fp32
+        torch._foreach_mul_(tensors, upper_half)
+    else:
+        multiply_each_(tensors, [factor.reshape(1)] * len(tensors))
+
+
+def multiply_each_(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> None:
+    """One launch a tensor. Each factor has a dimension: a device would round a 0-dim one to the tensor's dtype."""
+    if tensors:
+        torch._foreach_mul_([tensor if tensor.ndim else tensor[None] for tensor in tensors], list(factors))
+
+
+def _scale_each_(gradients: Sequence[Tensor], factors: Tensor) -> None:
+    numbers = factors.tolist() if devices.is_host(factors.device) else None
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    for position, gradient in enumerate(gradients):
+        if numbers is None or numbers[position] != 1:
+            groups[gradient.device, gradient.dtype].append(position)
+    for (device, dtype), positions in groups.items():
+        tensors = [gradients[position] for position in positions]
+        if numbers is None:
+            own = devices.move(factors, _at_least_fp32(dtype), device).split(1)
+            multiply_each_(tensors, [own[position] for position in positions])
+        elif device.type == "cuda" or (device.type != "cpu" and dtype not in HALF):
+            torch._foreach_mul_(tensors, [numbers[position] for position in positions])
+        else:
+            for tensor, position in zip(tensors, positions, strict=True):
+                _multiply_([tensor], factors[position])

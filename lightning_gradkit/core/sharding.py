@@ -112,8 +112,8 @@ class Layout:
         extras = present[:0] if extras is None else extras
         if self.spread or len(positions) < len(self.names):
             slots, size = [self.slots[position] for position in positions], len(self.names)
-            norms = {p: scatter(values, slots, size, self.device) for p, values in norms.items()}
-            present = scatter(present[: len(slots)], slots, size, self.device)
+            norms = {p: scatter(values, slots, size) for p, values in norms.items()}
+            present = scatter(present[: len(slots)], slots, size)
         return self._across_ranks(norms, present, extras) if self.spread else Norms(norms, present, extras)
 
     def _across_ranks(self, norms: dict[float, Tensor], present: Tensor, extras: Tensor) -> Norms:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .devices import is_host, wide_dtype
+from .devices import beside, is_host, to_host, wide_dtype
 
 _FOLD_EVERY = 64
 
@@ -42,7 +42,7 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         self._fold()
-        return {"totals": self._totals}
+        return {"totals": to_host(self._totals)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._waiting, self._totals = [], state["totals"]
@@ -54,7 +54,7 @@ class Window:
         finite = values.isfinite()
         sums, count, maximum = values.where(finite, 0), finite.sum(0), values.where(finite, -math.inf).amax(0)
         if self._totals is not None:
-            earlier = self._totals.to(values)
+            earlier = beside(self._totals, values)
             sums = torch.cat([earlier[:1], sums])
             count, maximum = count + earlier[1], maximum.maximum(earlier[2])
         # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding. On CUDA, older

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gradkit as gk
-from lightning_gradkit.core.norms import tensor_norms
+from lightning_gradkit.core.norms import take, tensor_norms
 from tests.support.devices import DEVICE, HAS_SPARSE
 from tests.support.models import (
     batch_loss,
@@ -34,7 +34,7 @@ def holding(*gradients):
 def either_route(request, monkeypatch):
     """A few small tensors take a short cut on the host. This also sends them the long way."""
     if request.param == "many":
-        monkeypatch.setattr("lightning_gradkit.core.norms._FEW", 0)
+        monkeypatch.setattr("lightning_gradkit.core.host_norms._FEW", 0)
 
 
 @pytest.mark.parametrize("few", [64, 0])
@@ -46,7 +46,7 @@ def either_route(request, monkeypatch):
 )
 def test_norm_equals_float64(few, sizes, p, dtype, scale):
     gradients = [torch.randn(size, dtype=dtype) * scale for size in [3, *sizes]]
-    with patch("lightning_gradkit.core.norms._FEW", few):
+    with patch("lightning_gradkit.core.host_norms._FEW", few):
         assert gk.grad_norm(holding(*gradients), p).item() == pytest.approx(true_norm(gradients, p), rel=1e-6)
 
 
@@ -165,3 +165,53 @@ def test_under_fabric():
     expected_net, expected = reference_run(make_batches(), clip_to(0.5))
     assert norms == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(flat_weights(net), flat_weights(expected_net), atol=1e-5, rtol=0)
+
+
+def large_bf16(kind):
+    values = torch.randn(4100, 257)
+    if kind == "heavy rows":  # as an embedding has them
+        values *= 1 / torch.arange(1, 4101)[:, None]
+    elif kind == "few rows":
+        values[3:] = 0
+    elif kind == "heavy entries":
+        values = values**7
+    elif kind == "signs":
+        values = values.sign() * 0.37
+    elif kind == "signs and zeros":
+        values = values.sign().view(-1) * 0.37
+        values[: 256 * 1000] = 0
+    return values.bfloat16()
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e-4, 1.3, 1e25])
+@pytest.mark.parametrize("kind", ["normal", "heavy rows", "few rows", "heavy entries", "signs", "signs and zeros"])
+def test_a_large_bf16_gradient_is_within_1e_4_however_its_entries_are_spread(kind, scale):
+    gradient = large_bf16(kind) * scale
+    exact = gradient.double().norm().item()
+    assert gk.grad_norm(holding(gradient)).item() == pytest.approx(exact, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_bad_entry_shows_in_a_large_bf16_gradient(bad, place):
+    for gradient in (large_bf16("normal"), large_bf16("normal") * 0):
+        gradient.view(-1)[place] = bad
+        assert not gk.grad_norm(holding(gradient)).isfinite()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_factor_is_never_rounded_up_for_half_precision(dtype, either_path):
+    values = torch.randn(20_000).to(dtype)
+    for share in torch.linspace(0.5, 0.51, 12).tolist():  # two and a half steps of a bf16 factor
+        (parameter,) = holding(values.clone())
+        limit = share * true_norm([values])
+        gk.clip_grad_norm_(parameter, limit)
+        lowest = 0.992 if either_path.type == "cuda" and dtype == torch.bfloat16 else 0.998
+        exact = true_norm([(values.double() * share).to(dtype)])
+        assert lowest * exact <= true_norm([parameter.grad]) <= exact * (1 + 2e-4)
+
+
+@given(st.lists(st.integers(-1, 5), max_size=12))
+def test_take_equals_indexing(indices):
+    values = torch.arange(1.0, 7.0)
+    assert take(values, indices).tolist() == [index + 1 for index in indices]
