@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python
 
-.PHONY: demo test lint lower-bounds install-check
+.PHONY: demo test lint lower-bounds ecosystem install-check
 
 demo: .venv/demo.done
 	$(BIN)/python -m lightning_gradkit demo $(ARGS)
@@ -28,6 +28,14 @@ lower-bounds: .venv/base.done
 	$(INSTALL) .venv-lowest --editable ".[dev]"
 	$(INSTALL) .venv-lowest --no-deps timm litdata
 	PATH=$(CURDIR)/.venv-lowest/bin:$$PATH python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+# GradKit inside libraries that are built on Lightning. Naming torch again keeps them from replacing it.
+ecosystem:
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/python -m pip install --quiet uv $(TORCH)
+	.venv-ecosystem/bin/uv pip install --quiet --python .venv-ecosystem $(TORCH) --editable ".[report]" pytest-timeout \
+		"gluonts[torch]" neuralforecast pytorch-tabular scvi-tools darts pytorch-forecasting
+	.venv-ecosystem/bin/python -m pytest -q --noconftest tests/ecosystem/check_libraries.py $(ARGS)
 
 install-check: .venv/dev.done
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check

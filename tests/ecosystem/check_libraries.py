@@ -1,0 +1,55 @@
+"""``GradKit()`` inside other libraries. ``make ecosystem`` installs them and runs this file; the suite does not."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import lightning_gradkit
+import lightning_gradkit.pytorch_lightning
+from tests.ecosystem import quick_starts
+
+# The import name of Lightning that each library uses decides that of the kit.
+KITS = {
+    quick_starts.gluonts_deepar: lightning_gradkit,
+    quick_starts.neuralforecast_nhits: lightning_gradkit.pytorch_lightning,
+    quick_starts.neuralforecast_lstm_with_early_stopping: lightning_gradkit.pytorch_lightning,
+    quick_starts.pytorch_tabular_category_embedding: lightning_gradkit.pytorch_lightning,
+    quick_starts.scvi_tools_scvi: lightning_gradkit,
+    quick_starts.scvi_tools_totalvi: lightning_gradkit,
+    quick_starts.darts_nbeats: lightning_gradkit.pytorch_lightning,
+    quick_starts.pytorch_forecasting_tft: lightning_gradkit,
+}
+# What Checkup is right to say about a library's own model.
+TRUE_FINDINGS = {}
+
+
+def run(quick_start, callbacks, folder, monkeypatch):
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        module, predictions = quick_start(callbacks)
+    texts = {str(warning.message).replace(str(folder), "") for warning in caught}
+    return module.state_dict(), predictions, texts
+
+
+@pytest.mark.parametrize("quick_start", KITS, ids=lambda function: function.__name__)
+def test_it_trains_saves_loads_and_predicts_as_without_the_kit(quick_start, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    kit = KITS[quick_start]
+    stock_weights, stock_predictions, stock_warnings = run(quick_start, [], tmp_path / "stock", monkeypatch)
+    weights, predictions, new_warnings = run(quick_start, [kit.GradKit()], tmp_path / "kit", monkeypatch)
+
+    torch.testing.assert_close(weights, stock_weights, rtol=0, atol=0)
+    assert np.isfinite(predictions).all()
+    np.testing.assert_array_equal(predictions, stock_predictions)
+
+    record = kit.load_run(tmp_path / "kit")
+    assert record.metrics["grad/norm"].dropna().gt(0).any()
+    assert set(record.findings["check"]) == TRUE_FINDINGS.get(quick_start, set()), list(record.findings["message"])
+    assert not {text for text in new_warnings - stock_warnings if text not in set(record.findings["message"])}
