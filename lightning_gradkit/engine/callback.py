@@ -10,6 +10,7 @@ from .coordinator import coordinator_of, join
 from .framework import pl
 from .incidents import Announcer, Incident
 from .member import Member, Metrics
+from .pickling import Picklable
 
 
 def check_state_version(owner: str, state: Mapping[str, Any], known: int) -> None:
@@ -28,7 +29,7 @@ def states_under_other_keys(callback: pl.Callback, checkpoint: Mapping[str, Any]
     return [state for key, state in states.items() if str(key).partition("{")[0] == type(callback).__qualname__]
 
 
-class KitCallback(Member):
+class KitCallback(Picklable, Member):
     """A member that joins its Trainer's coordinator. Subclasses fill in the methods of ``Member``, and their state."""
 
     state_version: ClassVar[int] = 1

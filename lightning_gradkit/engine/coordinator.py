@@ -55,6 +55,8 @@ def join(trainer: pl.Trainer) -> None:
 
 def enlist(trainer: pl.Trainer, make_part: Callable[[], Member]) -> None:
     """Have the coming runs include a part, for a module, which has no ``setup`` hook that we could rely on."""
+    if any(type(each) is make_part for each in callbacks_of(trainer, Member)):
+        return  # release 0.1.0 listed the part itself, and so do its pickles
     if not any(each.make_part is make_part for each in callbacks_of(trainer, Coordinator)):
         trainer.callbacks = [Coordinator(make_part), *trainer.callbacks]  # type: ignore[attr-defined]
 

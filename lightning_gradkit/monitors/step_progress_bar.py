@@ -14,6 +14,7 @@ from ..engine.framework import check_import_name, pl
 from ..engine.gradient_callback import GradientCallback
 from ..engine.losses import batch_loss
 from ..engine.member import Member
+from ..engine.pickling import Picklable
 from ..engine.step import StepRecord
 
 _VERSION = 1
@@ -53,7 +54,7 @@ class _BarFeed(GradientCallback):
         return ends or manual or (index + trainer.accumulate_grad_batches) // rate > index // rate
 
 
-class StepProgressBar(pl.callbacks.TQDMProgressBar):
+class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
     """Show "Epoch i/N", the loss, the learning rate, the gradient norm before clipping and the skipped steps.
 
     The numbers stay on the device until the bar refreshes, and then cross in one transfer. The loss is rank

@@ -107,6 +107,10 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
                 self._store.move(parameter, torch.device("cpu"))
         return super().connect(model, optimizers, lr_schedulers)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copied optimizer loses its ties to the masters, and the copy's next ``fit`` makes them again."""
+        return {**vars(self), "_optimizers": {}}
+
     def teardown(self) -> None:
         self._store.swap_out(copy=True)
         while self._optimizers:

@@ -13,6 +13,7 @@ from ..engine.framework import check_import_name, pl
 from ..engine.losses import batch_loss
 from ..engine.member import Member
 from ..engine.outages import tolerate_outage
+from ..engine.pickling import Picklable
 from . import compat_checkpoint
 from .exact_resume import ExactResume
 from .loss_history import LossHistory
@@ -21,7 +22,7 @@ _VERSION = 1
 _HISTORY_POINTS = 2048
 
 
-class StepCheckpoint(pl.callbacks.ModelCheckpoint):
+class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
     """Save ``iter_<N>.ckpt`` every N updates, and at the end if there was an update since.
 
     It adds an ``ExactResume`` to the Trainer unless there is one. ``ckpt_path="last"`` finds the newest whole

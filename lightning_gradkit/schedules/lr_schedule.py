@@ -57,27 +57,27 @@ class LRSchedule(GradientCallback):
         optimizers: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(optimizers)
-        self.schedule = schedule = Schedule(
-            name if callable(name) else arguments.choice("name", name, NAMES),
-            arguments.integer("warmup_steps", warmup_steps, at_least=0),
-            None if total_steps is None else arguments.integer("total_steps", total_steps),
-            arguments.number("floor", floor, at_least=0, at_most=1),
-            None if cycle_steps is None else arguments.integer("cycle_steps", cycle_steps),
-            arguments.number("t_mult", t_mult, at_least=1),
-            arguments.number("decay_share", decay_share, above=0, at_most=1),
-        )
-        if schedule.total_steps is not None and schedule.warmup_steps >= schedule.total_steps:
+        self.name = name if callable(name) else arguments.choice("name", name, NAMES)
+        self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
+        self.total_steps = None if total_steps is None else arguments.integer("total_steps", total_steps)
+        self.floor = arguments.number("floor", floor, at_least=0, at_most=1)
+        self.cycle_steps = None if cycle_steps is None else arguments.integer("cycle_steps", cycle_steps)
+        self.t_mult = arguments.number("t_mult", t_mult, at_least=1)
+        self.decay_share = arguments.number("decay_share", decay_share, above=0, at_most=1)
+        if self.total_steps is not None and self.warmup_steps >= self.total_steps:
             raise ValueError(
                 f"warmup_steps ({warmup_steps}) must be below total_steps ({total_steps}), which includes it."
             )
-        if cycle_steps is not None and schedule.curve != "sgdr":
+        if cycle_steps is not None and self.name != "sgdr":
             raise ValueError("Only name='sgdr' has cycles. Remove cycle_steps.")
         self._undo: ExitStack | None = None
         self._taken = self._in_step = False
         self.reset()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": None}
+    @property
+    def schedule(self) -> Schedule:
+        shape = (self.floor, self.cycle_steps, self.t_mult, self.decay_share)
+        return Schedule(self.name, self.warmup_steps, self.total_steps, *shape)
 
     def reset(self) -> None:
         self._updates: Counter[int] = Counter()
