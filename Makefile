@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python
 
-.PHONY: demo test lint lower-bounds ecosystem install-check
+.PHONY: demo test lint lower-bounds ecosystem install-check browser-check
 
 demo: .venv/demo.done
 	$(BIN)/python -m lightning_gradkit demo $(ARGS)
@@ -39,6 +39,11 @@ ecosystem:
 
 install-check: .venv/dev.done
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
+
+# JupyterLab in headless Chromium, which must be installed. The pictures go to screenshots/.
+browser-check: .venv/dev.done
+	$(INSTALL) .venv --editable ".[browser]"
+	$(BIN)/python tests/browser_check.py $(ARGS)
 
 # pip finds the torch build that the machine is set up for. uv resolves the rest in seconds where pip takes minutes.
 .venv/base.done:

@@ -7,12 +7,13 @@ from typing import Any
 from .clipping.grad_clip import GradClip
 from .core import arguments
 from .engine.callback import KitCallback
-from .engine.coordinator import callbacks_of, store_parts_after_the_run
+from .engine.coordinator import callbacks_of, members_of, store_parts_after_the_run
 from .engine.framework import pl
 from .engine.gradient_callback import GradientCallback
 from .engine.member import Member
 from .engine.paths import checked_dirpath
 from .guards.nonfinite_guard import NonFiniteGuard
+from .live import LiveView
 from .monitors.data_wait_monitor import DataWaitMonitor
 from .monitors.device_monitor import DeviceMonitor
 from .monitors.grad_monitor import GradMonitor
@@ -20,7 +21,7 @@ from .monitors.loss_monitor import LossMonitor
 from .monitors.speed_monitor import SpeedMonitor
 from .presets import recovery_callbacks
 from .process.heartbeat import Heartbeat
-from .records.run_recorder import RunRecorder
+from .records.run_recorder import RunRecorder, checked_name
 from .records.wandb_reporter import WandbReporter
 
 
@@ -59,7 +60,7 @@ class GradKit(KitCallback):
         self.clip = _checked_clip(clip)
         self.recover = arguments.flag("recover", recover)
         self.dirpath = checked_dirpath(dirpath)
-        self.name = None if name is None else str(name)
+        self.name = checked_name(name)
         self.live = arguments.flag("live", live)
         self._parts = self._build_parts()
 
@@ -73,7 +74,9 @@ class GradKit(KitCallback):
         if self.recover:
             parts += recovery_callbacks()
         parts += [LossMonitor(), SpeedMonitor(), DataWaitMonitor(), DeviceMonitor()]
-        parts += [Heartbeat(self.dirpath), RunRecorder(self.dirpath), WandbReporter()]
+        parts += [Heartbeat(self.dirpath), RunRecorder(self.dirpath, name=self.name), WandbReporter()]
+        if self.live:
+            parts.append(LiveView())
         return parts
 
     def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
@@ -83,6 +86,8 @@ class GradKit(KitCallback):
         return [part for part in self._parts if part not in replaced and _applies(part, trainer)]
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for recorder in members_of(trainer, RunRecorder):
+            recorder.default_name = self.name
         if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy) and trainer.is_global_zero:
             warnings.warn(
                 "DeepSpeed keeps its gradients to itself: GradKit neither guards nor logs them.", stacklevel=2

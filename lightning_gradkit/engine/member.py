@@ -1,6 +1,6 @@
 """What the coordinator asks of each of the kit's callbacks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -52,6 +52,13 @@ class Member(pl.Callback):
     def logs(self, key: str) -> bool:
         """Whether ``collect`` gives this key. If EarlyStopping or the like watches it, rows also come in time."""
         return False
+
+    def unread(self) -> list[Tensor]:
+        """Scalars that are no part of a row, and that leave the device with the next one."""
+        return []
+
+    def take_read(self, numbers: Sequence[float]) -> None:
+        """Receive the values of ``unread``."""
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         """Receive each row, on rank 0."""

@@ -15,7 +15,7 @@ from typing import Any
 import fsspec
 
 FORMAT = "lightning_gradkit.run"
-VERSION = 1
+VERSION = 2
 SUBFOLDER = "gradkit"
 PART_NAME = re.compile(r"(?P<attempt>\d{8}-\d{6}-\w+)\.rank(?P<rank>\d+)\.(?P<part>\d+)\.jsonl")
 _FLOAT_TAG = "$float"

@@ -50,7 +50,10 @@ class Rows:
 
     def publish(self, trainer: pl.Trainer, metrics: Metrics, step: int, epoch: int) -> None:
         """Send one row to ``callback_metrics``, every logger and every member."""
-        values = read_scalars(list(metrics.values()))
+        riders = [(member, unread) for member in self._members if (unread := member.unread())]
+        values = iter(read_scalars([*(value for _, unread in riders for value in unread), *metrics.values()]))
+        for member, unread in riders:
+            member.take_read([next(values) for _ in unread])
         row = {key: value for key, value in zip(metrics, values, strict=True) if not math.isnan(value)}
         if not row:
             return

@@ -1,79 +1,119 @@
-"""Keeps every row and incident of a run, on disk or in a bucket."""
+"""Keeps every row and incident of a run, and what went through ``self.log``, on disk or in a bucket."""
 
 import math
 import os
-import tempfile
 import time
 import warnings
+import weakref
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from ..core import arguments
 from ..engine import compat
 from ..engine import record_format as record
 from ..engine.callback import KitCallback, states_under_other_keys
+from ..engine.collectives import gather_objects, has_ranks
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.incidents import Incident
-from ..engine.job import describe_job, is_interruption, rank_table
+from ..engine.job import describe_job, end_status, rank_table
+from ..engine.outages import tolerate_outage
 from ..engine.paths import checked_dirpath, join, run_directory
-from .uploader import RecordUploader
+from .compat import check_logged_values
+from .destination import Destination
+from .hparams import hparams_of
+from .logged import LoggedValues, Moment
 from .writer import RecordWriter
 
 _RANK_TABLE_SECONDS = 60.0  # on a large job one table outweighs hundreds of rows
+_MOST_EARLY_LINES = 1000
+_NAME_LENGTH = 200
+_ERROR_LENGTH = 2000
 
 
 class RunRecorder(KitCallback):
-    """Write the kit's rows and incidents as JSON Lines, for ``load_run``. It needs no logger.
+    """Write the kit's rows and incidents, the hyperparameters and all of ``self.log`` as JSON Lines, for ``load_run``.
 
-    Each run gets a folder of its own, and a run resumed from one of its checkpoints continues its record. A
-    record for a URL is written locally first and uploaded from a thread, so an outage only warns.
+    It needs no logger. Each run gets a folder of its own, and a run resumed from one of its checkpoints continues
+    its record. A record for a URL is written locally first and uploaded from a thread, so an outage only warns.
 
     Args:
         dirpath: A path or an fsspec URL. By default, ``gradkit`` in the Trainer's log directory.
+        name: The run's name in reports.
         upload_seconds: Time between two uploads to a URL.
         storage_options: Passed to the fsspec file system, such as ``{"profile": "lab"}``.
 
     Example:
-        >>> Trainer(callbacks=[GradMonitor(), RunRecorder("s3://bucket/runs")])
+        >>> Trainer(callbacks=[GradKit(), RunRecorder("s3://bucket/runs", name="baseline")])
     """
+
+    state_version = 2
 
     def __init__(
         self,
         dirpath: str | os.PathLike | None = None,
         *,
+        name: str | None = None,
         upload_seconds: float = 10.0,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.dirpath = checked_dirpath(dirpath)
+        self.name = checked_name(name)
         self.upload_seconds = arguments.number("upload_seconds", upload_seconds, above=0, at_most=86_400)
         self.storage_options = dict(storage_options or {})
+        # For the current fit, from the GradKit beside this recorder:
+        self.default_name: str | None = None
+        self.listeners: list[Callable[[Mapping[str, Any]], None]] = []
         self._state: dict[str, Any] = {}  # names the attempt that the next one continues
         self._own_state: dict[str, Any] = {}
-        self._early_lines: deque[dict[str, Any]] = deque(maxlen=1000)
+        self._early_lines: deque[dict[str, Any]] = deque(maxlen=_MOST_EARLY_LINES)
+        self._destination: Destination | None = None
         self._writer: RecordWriter | None = None
-        self._uploader: RecordUploader | None = None
+        self._is_open = False
+        self._logged: LoggedValues | None = None  # on rank 0, while the record is open
+        self._fitted: list[weakref.ref[Any]] = []  # the Trainer and the module whose later tests belong to the run
+        self._last_row = Moment(0, 0)
+        self._has_rows = False
         self._stepped = False
         self._table_time = -math.inf
+
+    @property
+    def folder(self) -> str | None:
+        """Where the record of the current or latest ``fit`` is, for ``load_run``. None if it has none."""
+        return None if self._destination is None else record.without_secrets(self._destination.folder)
+
+    @property
+    def local_folder(self) -> str | None:
+        """The same, or for a URL its local copy, which may be gone once all is uploaded."""
+        return None if self._destination is None else self._destination.local
 
     def identity(self) -> dict[str, Any]:
         return {} if self.dirpath is None else {"dirpath": record.without_secrets(self.dirpath)}
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        check_logged_values(trainer)
         # ``test(ckpt_path=...)`` loads state too, which says nothing about what this fit continues.
-        self._state = self._own_state if trainer.global_step else {}
+        self._state = {**self._own_state, "written": None} if trainer.global_step and self._own_state else {}
         self._early_lines.clear()
-        self._stepped, self._table_time = False, -math.inf
+        self._destination = None
+        self._fitted = []
+        self._last_row = Moment(0, 0)
+        self._has_rows = False
+        self._stepped = False
+        self._table_time = -math.inf
 
     def save_state(self) -> dict[str, Any]:
+        self._read_logged()  # a kill may follow, and the resumed run would not log these again
         return dict(self._state)
 
     def load_state(self, state: dict[str, Any]) -> None:
-        if self._writer is None:
+        if not self._is_open:
             self._state = {key: state[key] for key in ("run", "attempt", "folder", "local_copies")}
+            self._state["written"] = state.get("written")
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -88,16 +128,63 @@ class RunRecorder(KitCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._open(trainer)
 
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._logged is not None:
+            self._logged.catch_up(trainer)
+
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if self._logged is None:
+            return
+        self._logged.catch_up(trainer)
         # Only now has Lightning settled the step at which a resumed run goes on.
-        if not self._stepped and trainer.is_global_zero:
+        if not self._stepped:
             self._stepped = True
             self._write({"type": "first_step", "step": compat.logger_step(trainer)})
 
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._logged is not None:
+            self._logged.after_batch(trainer, _now(trainer), self.is_log_step(trainer))
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._logged is not None:
+            step = max(compat.logger_step(trainer) - 1, 0)
+            self._logged.end_epoch(trainer, Moment(step, trainer.current_epoch, not trainer.is_last_batch))
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._logged is not None:
+            self._logged.end_training(trainer)
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._reopen(trainer)
+        if self._logged is not None:
+            self._logged.catch_up(trainer)
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._logged is not None and not trainer.sanity_checking:
+            self._logged.after_evaluation_batch(trainer)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_evaluation(trainer, "validation" if self._prepared else "validate")
+
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_evaluation(trainer, "test")
+
+    def unread(self) -> list[Tensor]:
+        return [] if self._logged is None else self._logged.unread()
+
+    def take_read(self, numbers: Sequence[float]) -> None:
+        if self._logged is not None:
+            self._logged.take_read(numbers)
+
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
-        self._write({"type": "row", "step": step, "time": time.time(), "metrics": dict(row)})
+        intervals = {member.log_interval(trainer) for member in members_of(trainer, KitCallback)} - {0}
+        is_regular = trainer.validating or any((step + 1) % interval == 0 for interval in intervals)
+        self._write_row(None, Moment(step, int(row.get("epoch", 0)), not is_regular), row)
         if time.monotonic() - self._table_time >= _RANK_TABLE_SECONDS:
             self._write_rank_table(trainer)
 
@@ -106,86 +193,116 @@ class RunRecorder(KitCallback):
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         try:
-            if trainer.is_global_zero:
+            if self._logged is not None:
+                self._logged.end_training(trainer)
+                self._read_logged()
                 self._write_rank_table(trainer)
+                self._fitted = [weakref.ref(trainer), weakref.ref(trainer.lightning_module)]
             if trainer.is_global_zero or exception is not None:
-                self._write(_last_line(exception))
+                self._write(_last_line(trainer, exception))
         finally:
-            uploader, self._writer, self._uploader = self._uploader, None, None
-            if uploader is not None:
-                uploader.close()
+            self.default_name = None
+            self.listeners = []
+            self._close()
+        if self._stepped and not self._has_rows and exception is None:
+            warnings.warn(
+                "RunRecorder had no metrics to keep: the module logs none, and no other callback of the kit measures "
+                "any. Use GradKit() or basic_callbacks().",
+                stacklevel=2,
+            )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None, "_uploader": None}
+    def _open(self, trainer: pl.Trainer) -> None:
+        """Begin an attempt. Every strategy has loaded its checkpoint by now."""
+        if self._is_open or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        # Once per fit: a rank that stalls must already know where to say so.
+        own = (record.new_name(), self._state, run_directory(trainer))
+        attempt, parent, log_directory = gather_objects(own)[0] if has_ranks(trainer) else own
+        run = parent.get("run", attempt)
+        default_folder = join(log_directory, record.SUBFOLDER, run)
+        folder = default_folder if self.dirpath is None else join(self.dirpath, run)
+        self._destination = Destination(folder, default_folder, parent.get("local_copies", []))
+        copies = self._destination.local_copies
+        self._state = {"run": run, "attempt": attempt, "folder": self.folder, "local_copies": copies, "written": None}
+        self._own_state = self._state
+        continues = {key: parent[key] for key in ("attempt", "folder", "written")} if parent else None
+        header = {"run": run, "attempt": attempt, "rank": trainer.global_rank, "parent": continues}
+        self._writer = RecordWriter(self._destination.local, header)
+        self._is_open = True
+        if trainer.is_global_zero:
+            self._logged = LoggedValues(self._write_row)
+            start = {"type": "start", "time": time.time(), "job": describe_job(trainer), "hparams": hparams_of(trainer)}
+            name = self.name or self.default_name
+            self._write(start if name is None else {**start, "name": name})
+        while self._early_lines:
+            self._write(self._early_lines.popleft())
+        self._destination.start_uploads(self.storage_options, trainer.global_rank, self.upload_seconds)
+
+    def _reopen(self, trainer: pl.Trainer) -> None:
+        """As with a logger, the results of ``test`` or ``validate`` go to the run that was just fitted."""
+        follows_fit = any(each() is trainer or each() is trainer.lightning_module for each in self._fitted)
+        if follows_fit and self._destination is not None and not self._is_open:
+            self._is_open = True
+            self._logged = LoggedValues(self._write_row)
+            self.undo.callback(self._close)
+            self._destination.start_uploads(self.storage_options, 0, self.upload_seconds)
+
+    def _close(self) -> None:
+        self._is_open = False
+        self._logged = None
+        if self._destination is not None:
+            self._destination.finish_uploads()
+
+    def _end_evaluation(self, trainer: pl.Trainer, stage: str) -> None:
+        if self._logged is None or trainer.sanity_checking:
+            return
+        self._logged.end_evaluation(trainer, stage, _now(trainer) if self._prepared else self._last_row)
+        if not self._prepared:
+            self._read_logged()
+
+    def _read_logged(self) -> None:
+        if self._logged is not None:
+            with tolerate_outage("Reading the last values of self.log from the device"):
+                self._logged.read_now()
+
+    def _write_row(self, stage: str | None, moment: Moment, metrics: Mapping[str, float]) -> None:
+        self._has_rows = True
+        self._last_row = max(self._last_row, Moment(moment.step, moment.epoch))
+        line = {"type": "row", "step": moment.step, "time": time.time(), "metrics": {**metrics, "epoch": moment.epoch}}
+        if stage is not None:
+            line["stage"] = stage
+        if moment.provisional:
+            line["provisional"] = True
+        self._write(line)
 
     def _write(self, line: dict[str, Any]) -> None:
-        if (writer := self._writer) is not None:
-            writer.write(line)
-        else:
+        if self._writer is None or not self._is_open:
             self._early_lines.append(line)
+            return
+        self._writer.write(line)
+        self._own_state["written"] = time.time()
+        for listener in self.listeners:
+            listener(line)
 
     def _write_rank_table(self, trainer: pl.Trainer) -> None:
         if table := rank_table(trainer):
             self._table_time = time.monotonic()
             self._write({"type": "ranks", "time": time.time(), "columns": table})
 
-    def _open(self, trainer: pl.Trainer) -> None:
-        """Begin an attempt. Every strategy has loaded its checkpoint by now."""
-        if self._writer is not None or trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        # Once per fit: a rank that stalls must already know where to say so.
-        attempt, parent, log_directory = trainer.strategy.broadcast(
-            (record.new_name(), self._state, run_directory(trainer))
-        )
-        run, rank = parent.get("run", attempt), trainer.global_rank
-        default_folder = join(log_directory, record.SUBFOLDER, run)
-        folder = local = default_folder if self.dirpath is None else join(self.dirpath, run)
-        local_copies = []
-        if "://" in folder:
-            local = _local_copy(default_folder)
-            earlier = [path for path in parent.get("local_copies", []) if os.path.isdir(path)]
-            local_copies = list(dict.fromkeys([local, *earlier]))
-        self._state = self._own_state = {
-            "run": run,
-            "attempt": attempt,
-            "folder": record.without_secrets(folder),
-            "local_copies": local_copies,
-        }
-        continues = {key: parent[key] for key in ("attempt", "folder")} if parent else None
-        self._writer = RecordWriter(local, {"run": run, "attempt": attempt, "rank": rank, "parent": continues})
-        if trainer.is_global_zero:
-            self._write({"type": "start", "time": time.time(), "job": describe_job(trainer)})
-        while self._early_lines:
-            self._write(self._early_lines.popleft())
-        if local_copies:
-            self._uploader = RecordUploader(
-                local_copies,
-                folder,
-                self.storage_options,
-                rank=rank,
-                seconds=self.upload_seconds,
-                temporary=local != default_folder,
-            )
-        if trainer.is_global_zero and all(isinstance(c, RunRecorder) for c in members_of(trainer, KitCallback)):
-            warnings.warn(
-                "RunRecorder keeps what the kit's other callbacks measure, and this Trainer has none. Add "
-                "GradMonitor() and LossMonitor(), or use basic_callbacks().",
-                stacklevel=2,
-            )
+
+def checked_name(name: Any) -> str | None:
+    """YAML reads ``name: 3`` as a number."""
+    if name is not None and (isinstance(name, bool) or not isinstance(name, (str, int, float, os.PathLike))):
+        raise ValueError(f"name must be a text such as 'baseline', or None; got {name!r}.")
+    return None if name is None else str(name).strip()[:_NAME_LENGTH] or None
 
 
-def _local_copy(preferred: str) -> str:
-    """The folder that uploads are made from: in the log directory if that is local and writable."""
-    if "://" not in preferred:
-        with suppress(OSError):
-            os.makedirs(preferred, exist_ok=True)
-            return preferred
-    return tempfile.mkdtemp(prefix="gradkit-")
+def _now(trainer: pl.Trainer) -> Moment:
+    return Moment(compat.logger_step(trainer), trainer.current_epoch)
 
 
-def _last_line(exception: BaseException | None) -> dict[str, Any]:
-    line = {"type": "end", "time": time.time(), "status": "finished"}
+def _last_line(trainer: pl.Trainer, exception: BaseException | None) -> dict[str, Any]:
+    line = {"type": "end", "time": time.time(), "status": end_status(trainer, exception)}
     if exception is not None:
-        line["status"] = "interrupted" if is_interruption(exception) else "failed"
-        line["error"] = f"{type(exception).__name__}: {exception}"[:2000]
+        line["error"] = f"{type(exception).__name__}: {exception}"[:_ERROR_LENGTH]
     return line

@@ -27,6 +27,8 @@ _NAMES = {
     "trial": ("trial of earlier weights", "trials of earlier weights"),
     "rollback": ("rollback", "rollbacks"),
     "lr_change": ("change of the learning rate by the kit", "changes of the learning rate by the kit"),
+    "nonfinite_loss": ("non-finite loss", "non-finite losses"),
+    "skipped": ("step skipped by your guard", "steps skipped by your guard"),
     "stall": ("stall", "stalls"),
 }
 _ADVICE = {
@@ -37,7 +39,9 @@ _ADVICE = {
     "rollback": "Check the learning rate and the data just before it.",
     "lr_change": "Start the next run with a lower learning rate.",
     "stall": "Check the data loader, the storage and the other ranks at that time.",
-    "inexact_resume": "Do not expect the numbers of an unbroken run from there on.",
+    "nonfinite_loss": "Look for a batch whose targets are all masked.",
+    "skipped": "If that is too often, loosen the guard's limit.",
+    "inexact_resume": "For the ways to an exact resume, see docs/resume.md.",
     "loss_gradient_zero": "Check that this loss depends on the layer that is probed.",
     "loss_weight_kept": "Look for a loss term that overflows.",
 }

@@ -51,14 +51,24 @@ def _name_by_place(folder: str) -> str:
 
 
 def _kept(chain: list[Attempt], kind: str) -> list[list[Line]]:
-    """Each attempt's lines from before the step at which a later one took over."""
+    """Each attempt's lines, without those that a later attempt has replaced."""
     kept = []
-    end = math.inf
+    end = math.inf  # the step at which a later attempt took over
+    saved = None  # the time of the last line before the checkpoint that it began from
     for attempt in reversed(chain):
-        kept.append([line for line in attempt.lines[kind] if line["step"] < end])
+        kept.append([line for line in attempt.lines[kind] if _stands(line, end, saved)])
         if attempt.first_step is not None:
             end = min(end, attempt.first_step)
+        saved = _seconds(attempt.parent or {}, "written") if end < math.inf else None
     return kept[::-1]
+
+
+def _stands(line: Line, end: float, saved: float | None) -> bool:
+    if saved is None or (written := _seconds(line)) is None:
+        return line["step"] < end
+    if written <= saved:  # inside an accumulation, the step that goes on may already have lines
+        return line["step"] <= end
+    return line["step"] < end and not line.get("provisional")
 
 
 def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, list[int]]]:
@@ -151,8 +161,8 @@ def _ranks(chain: list[Attempt]) -> pd.DataFrame:
     return frame.rename_axis("rank")
 
 
-def _seconds(line: Line) -> float | None:
-    seconds = line.get("time")
+def _seconds(line: Line, field: str = "time") -> float | None:
+    seconds = line.get(field)
     return seconds if isinstance(seconds, (int, float)) and 0 <= seconds <= _LATEST_TIME else None
 
 

@@ -57,12 +57,12 @@ def fail_at(failing_step, error=None):
     return before_step
 
 
-def write_record(folder, steps, columns, incidents=(), world_size=1):
+def write_record(folder, steps, columns, incidents=(), world_size=1, **settings):
     """A finished record in the documented format, made without the kit's writer. None leaves a value out."""
     name = "20260101-000000-0000000000"
     lines = [
         {"type": "header", "format": "lightning_gradkit.run", "version": 1, "parent": None},
-        {"type": "start", "time": 0, "job": {"world_size": world_size}},
+        {"type": "start", "time": 0, "job": {"world_size": world_size}, **settings},
         {"type": "first_step", "step": 0},
     ]
     for place, step in enumerate(steps):

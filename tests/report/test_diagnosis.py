@@ -95,6 +95,9 @@ def test_each_fault_gets_its_one_sentence(factors, sentence):
     columns = healthy()
     text = diagnose(columns | {key: columns[key] * factor for key, factor in factors.items()})
     assert sentence in text and len(text.splitlines()) == 1
+    assert text.rpartition(". ")[2].startswith(("Check", "Look", "Lower", "Unless", "Use", "Give"))
+    (finding,) = gk.load_run("out").findings.itertuples()
+    assert finding.message == text and finding.step in STEPS and isinstance(finding.names, list)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,47 @@ def test_each_fault_gets_its_one_sentence(factors, sentence):
 )
 def test_findings_give_their_evidence(columns, sentence):
     assert sentence in diagnose(healthy() | columns)
+
+
+RISING_SCORE = 0.9 - 0.8 * np.exp(-STEPS / 300)
+RISING_LOSS = 2 + 6 * np.exp(-STEPS / 100) + STEPS / 300
+
+
+@pytest.mark.parametrize(
+    ("columns", "blamed"),
+    [
+        ({"loss/validation": RISING_SCORE}, None),
+        ({"loss/validation": 100 * RISING_SCORE, "val_acc": 100 * RISING_SCORE}, None),
+        ({"loss/validation": RISING_LOSS, "val_loss": 1 / RISING_SCORE}, None),
+        ({"loss/validation": RISING_SCORE, "valid/loss": RISING_LOSS}, "valid/loss"),
+        ({"loss/validation": RISING_LOSS, "val_acc": RISING_SCORE}, "loss/validation"),
+        ({"val_mse": RISING_LOSS, "loss/validation": RISING_SCORE}, "val_mse"),
+        ({"val_kl_loss": RISING_LOSS, "val_recon_loss": 1 / RISING_SCORE}, None),
+        (
+            {"val_loss/dataloader_idx_0": 1 / RISING_SCORE, "val_loss/dataloader_idx_1": RISING_LOSS},
+            "val_loss/dataloader_idx_1",
+        ),
+    ],
+)
+def test_overfitting_is_judged_by_the_logged_validation_loss(columns, blamed):
+    write_record("out", STEPS, healthy() | columns)
+    findings = gk.load_run("out").findings
+    assert findings[["check", "names"]].values.tolist() == ([["overfitting", [blamed]]] if blamed else [])
+
+
+def test_findings_hold_those_of_checkup_once_and_those_of_the_rules():
+    found = {"kind": "finding", "message": "Add it.", "details": {"check": "not_in_optimizer", "names": ["head.bias"]}}
+    not_run = {"step": 0, "kind": "checks_not_run", "message": "", "details": {"checks": {"broadcast": "compiled"}}}
+    incidents = [{"step": 3, **found}, {"step": 900, **found}, not_run]
+    text = diagnose(healthy() | {"grad/clip_rate": [1] * 200}, incidents=incidents)
+    run = gk.load_run("out")
+    assert run.findings.drop(columns="message").to_dict("list") == {
+        "check": ["not_in_optimizer", "always_clipped"],
+        "step": [3, 9],
+        "names": [["head.bias"], ["grad/clip_rate"]],
+    }
+    assert text.splitlines() == run.findings["message"].tolist() and text.startswith("Add it.\n")
+    assert "<td>broadcast</td><td>compiled</td>" in run._repr_html_()
 
 
 def test_incidents_are_summed_up_by_kind():

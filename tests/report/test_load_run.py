@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lightning_gradkit import load_run
+from lightning_gradkit.report import reader
 from tests.report.runs import write_record
 
 ROOT = Path(__file__).parents[2]
@@ -54,6 +56,79 @@ def test_a_damaged_line_is_left_out_with_a_warning(damage):
         assert load_run("out").metrics["loss/mean"].to_dict() == {0: 3, 2: 1}
 
 
+@pytest.mark.parametrize("value", ['"n/a"', '"2"', "null", "[2]", '{"$float": "x"}', '{"$float": []}', "9" * 400])
+def test_a_damaged_value_costs_only_itself(value):
+    file = write_record("out", range(3), {"loss/mean": [3, 2, 1], "grad/norm": [4, 5, 6]})
+    file.write_text(file.read_text().replace("2.0", value))
+    with pytest.warns(UserWarning, match="at line 5"):
+        run = load_run("out")
+    assert run.metrics["loss/mean"].dropna().to_dict() == {0: 3, 2: 1}
+    assert run.metrics["grad/norm"].tolist() == [4, 5, 6] and "nothing found" in run.diagnose()
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged")
+@pytest.mark.parametrize("wrong", ["n/a", None, [[]], {"a": None}, -1, 1e300])
+def test_no_field_of_any_line_can_spoil_the_rest(wrong):
+    details = {"norm": 2.0, "usual_norm": 1.0, "layers": ["a"], "check": "c", "names": ["n"]}
+    incidents = [
+        {"step": 1, "kind": kind, "message": "m", "details": details} for kind in ("spike", "spike", "finding")
+    ]
+    file = write_record("out", range(2), {"loss/mean": [3, 2]}, incidents, name="n", hparams={"lr": 1})
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    lines[-1] |= {"status": "failed", "error": "e"}
+    lines.append({"type": "ranks", "columns": {"wait": [1.0]}})
+    for line in lines:
+        for owner in (line, *(value for value in line.values() if isinstance(value, dict))):
+            for field, right in list(owner.items()):
+                owner[field] = wrong
+                file.write_text("".join(json.dumps(each) + "\n" for each in lines))
+                run = load_run("out")
+                assert run.metrics["loss/mean"].count() >= 1 and len(run.findings) >= 1
+                owner[field] = right
+
+
+def write_attempts(count):
+    """Attempt ``i`` continues the one before, and has step ``i`` in its first part and in its second."""
+    folder = Path("out", "run").resolve()
+    folder.mkdir(parents=True)
+    parent = None
+    for step in range(count):
+        name = f"20260101-000000-{step:06d}"
+        header = {"type": "header", "format": "lightning_gradkit.run", "version": 1, "parent": parent}
+        for part, key in enumerate(["first", "second"]):
+            lines = [header, {"type": "first_step", "step": step}, {"type": "row", "step": step, "metrics": {key: 1}}]
+            (folder / f"{name}.rank0.{part:05d}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        parent = {"attempt": name, "folder": str(folder)}
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("header", ["\0\0", '{"type": "header", "format": "other"}', '{"type": "hea'])
+@pytest.mark.parametrize("parts", [[2], [3], [2, 3], [4, 5]])
+def test_a_damaged_header_costs_only_itself(header, parts):
+    files = write_attempts(3)
+    for part in parts:
+        files[part].write_text(header + "\n" + files[part].read_text().partition("\n")[2])
+    with pytest.warns(UserWarning, match="at line 1"):
+        assert load_run("out").metrics[["first", "second"]].count().tolist() == [3, 3]
+
+
+def test_a_lost_attempt_does_not_take_the_earlier_ones_along(caplog):
+    for file in write_attempts(4)[4:6]:
+        file.write_text("")
+    assert load_run("out").metrics["step"].tolist() == [0, 1, 3]
+    assert "were not found" in caplog.text
+
+
+def test_the_work_grows_with_the_attempts_and_not_with_their_square(monkeypatch):
+    write_attempts(200)
+    looks = []
+    monkeypatch.setattr(
+        reader.Attempt, "__getattribute__", lambda self, name: looks.append(name) or object.__getattribute__(self, name)
+    )
+    assert len(load_run("out").metrics) == 200
+    assert len(looks) < 200 * 60
+
+
 def test_a_record_that_passed_through_windows_opens():
     file = write_record("out", range(2), {"loss/mean": [3, 2]})
     file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
@@ -75,8 +150,8 @@ def test_a_renamed_folder_and_a_file_url_open(tmp_path):
 
 def test_a_newer_format_is_refused():
     file = write_record("out", [0], {"loss/mean": [3]})
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(ValueError, match=r"version 2 .* Upgrade lightning-gradkit"):
+    file.write_text(file.read_text().replace('"version": 1', '"version": 99'))
+    with pytest.raises(ValueError, match=r"version 99 .* Upgrade lightning-gradkit"):
         load_run("out")
 
 

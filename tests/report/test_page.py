@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -75,6 +76,83 @@ def test_one_row_among_twenty_thousand_stays_visible():
     assert near("Gradient norm", 617_249, 300).min() < 230 < near("Gradient norm", 500_000 + 30_000, 300).min()
     red = [near("Gradient norm by layer", step, 0.5)[:, 0].max() for step in (617_249, 530_000)]
     assert red[0] > 240 and red[1] < 100  # viridis ends in yellow
+
+
+def keys_by_panel(figure):
+    return {ax.get_title("left"): [line.get_label() for line in ax.lines] for ax in figure.axes}
+
+
+def test_the_users_metrics_are_drawn_with_training_beside_validation():
+    keys = ["loss/mean", "train/kl", "train_acc_step", "train_acc_epoch", "val/Acc", "val_loss", "loss/recon/mean"]
+    write_record("out", [4, 9], dict.fromkeys([*keys, "loss/validation"], (2, 1)))
+    assert keys_by_panel(load_run("out").plot()) == {
+        "Loss": ["loss/mean", "val_loss"],
+        "acc": ["train_acc_step", "train_acc_epoch", "val/Acc"],
+        "kl": ["train/kl"],
+        "recon": ["loss/recon/mean"],
+    }
+
+
+def test_keys_pick_the_panels():
+    keys = ["loss/mean", "grad/norm", "val_acc", "acc_step", "acc_epoch", "grad/layer/a", "grad/layer/b"]
+    write_record("out", [4, 9], dict.fromkeys(keys, (2, 1)))
+    run = load_run("out")
+    assert keys_by_panel(run.plot(["val_acc", "grad/norm"])) == {"val_acc": ["val_acc"], "grad/norm": ["grad/norm"]}
+    assert keys_by_panel(run.plot("acc")) == {"acc": ["acc_step", "acc_epoch"]}
+    assert keys_by_panel(run.plot("VAL_*")) == {"VAL_*": ["val_acc"]}
+    assert [label.get_text() for label in run.plot("grad/layer").axes[0].get_yticklabels()] == ["a", "b"]
+    with pytest.raises(ValueError, match="Did you mean 'val_acc'"):
+        run.plot(["val_ac"])
+    for wrong in ([], 3, [["val_acc"]]):
+        with pytest.raises(ValueError, match="keys takes names"):
+            run.plot(wrong)
+
+
+def test_each_optimizer_and_each_family_of_layers_has_a_named_panel():
+    families = ["grad/opt0", "update_ratio/opt1", "activation/rms", "activation/max", "activation/inactive"]
+    keys = ["grad/opt0/norm", "grad/opt1/norm", *(f"{family}/layer/a" for family in families)]
+    write_record("out", [4, 9], dict.fromkeys(keys, (0.5, 0.25)))
+    assert list(keys_by_panel(load_run("out").plot())) == [
+        "Gradient norm of optimizer 0",
+        "Gradient norm of optimizer 1",
+        "Gradient norm by layer",
+        "Update ratio by layer",
+        "Activation RMS by layer",
+        "Largest activation by layer",
+        "Share of inactive units by layer",
+    ]
+
+
+def test_long_layer_names_keep_what_sets_them_apart():
+    parts = [(block, side, half) for block in range(12) for side in ("query", "value") for half in "AB"]
+    name = "model.base_model.model.roberta.encoder.layer.{}.attention.self.{}.lora_{}.default"
+    write_record("out", [0], {f"grad/layer/{name.format(*each)}": [1] for each in parts})
+    labels = [label.get_text() for label in load_run("out").plot().axes[0].get_yticklabels()]
+    for label, (block, side, half) in zip(labels, parts, strict=True):
+        assert len(label) <= 44 and re.search(rf"(?<!\d){block}\D.*{side}.lora_{half}", label)
+
+
+def test_a_window_with_skipped_steps_does_not_show_clipping_raising_the_norm():
+    columns = {"grad/norm": [3, 1, 3], "grad/norm_clipped": [2, 2, 2], "grad/skipped": [0, 4, 4]}
+    write_record("out", [4, 9, 14], columns)
+    before, after = load_run("out").plot().axes[0].lines
+    assert before.get_ydata().tolist() == [3, 1, 3]
+    assert after.get_ydata().tolist() == pytest.approx([2, math.nan, 2], nan_ok=True)
+
+
+def test_an_episode_is_one_band_and_one_row():
+    streak = [{"step": step, "kind": "spike", "message": "Skipped."} for step in range(100, 125)]
+    others = [(125, "rollback"), (130, "finding"), (300, "spike")]
+    incidents = streak + [{"step": step, "kind": kind, "message": f"A {kind}."} for step, kind in others]
+    write_record("out", [0, 400], {"loss/mean": [2, 1]}, incidents)
+    run = load_run("out")
+    marks = [path.vertices[:, 0] for each in run.plot().axes[0].collections for path in each.get_paths()]
+    assert [(steps.min(), steps.max()) for steps in marks] == [(100, 125), (300, 300)]
+    assert re.findall(r"<tr><td>(\d[^<]*)</td><td>([^<]*(?:spike|finding)[^<]*)</td>", run._repr_html_()) == [
+        ("100 to 125", "25 spikes, one rollback"),
+        ("300", "one spike"),
+    ]
+    assert "26 spikes, at steps 100 to 124, 300." in run.diagnose()
 
 
 def test_the_page_is_self_contained_and_names_stay_text():

@@ -138,7 +138,7 @@ def unreported_nonfinite(run: RunData) -> Iterator[Finding]:
     for key in matching(run.metrics, f"loss/nonfinite|{GRAD}nonfinite"):
         counts = finite(run.metrics, key)
         total = counts.to_numpy().max(initial=0)
-        if not total or (run.incidents["kind"] == "nonfinite").any():
+        if not total or run.incidents["kind"].isin(["nonfinite", "nonfinite_loss"]).any():
             continue
         # A scaler finds its scale by overflowing now and then.
         if key != "loss/nonfinite" and LOSS_SCALE in run.metrics and total < 20 + counts.index[-1] / 20:

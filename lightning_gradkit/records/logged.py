@@ -1,0 +1,144 @@
+"""Takes what went through ``self.log`` from Lightning's own store, without computing or reading anything."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..core import devices
+from ..core.compat import local_shard
+from ..engine.framework import pl
+from . import compat
+
+TRAIN = "train"
+_LATE_HOOK = "on_train_batch_end"  # the module's runs after the callbacks'
+_MOST_UNREAD = 64
+
+
+class Moment(NamedTuple):
+    step: int
+    epoch: int
+    provisional: bool = False  # only the end of the fit made this a moment to record
+
+
+@dataclass
+class _Reading:
+    stage: str
+    moment: Moment
+    values: dict[str, Tensor]
+
+
+class LoggedValues:
+    """Gives the values of each log step, validation and epoch, as a logger gets them.
+
+    Of a key that a log step did not log, it gives the latest value, once and at its own step. Values on an accelerator wait in ``unread`` until something else is read from it.
+
+    Args:
+        write: Takes a stage, a moment and numbers.
+    """
+
+    def __init__(self, write: Callable[[str, Moment, dict[str, float]], None]) -> None:
+        self._write = write
+        self._unread: list[_Reading] = []
+        self._taken: dict[tuple[str, str], weakref.ref[Tensor]] = {}
+        self._ended_batch: tuple[Moment, bool] | None = None  # with whether it was a log step
+        self._latest: dict[str, tuple[Moment, Tensor]] = {}  # of each key, unless it has been given
+        self._ended_epoch: tuple[Moment, dict[str, Tensor]] | None = None  # with the values of the one before
+        self._batch_sums: dict[str, tuple[Tensor, int]] = {}
+
+    def after_batch(self, trainer: pl.Trainer, moment: Moment, is_log_step: bool) -> None:
+        self._ended_batch = (moment, is_log_step)
+        self._take_step_values(trainer, moment, is_log_step, late=False)
+
+    def catch_up(self, trainer: pl.Trainer) -> None:
+        """Take what was logged after the callbacks' last hook of a batch or an epoch."""
+        if self._ended_batch is not None:
+            moment, is_log_step = self._ended_batch
+            self._ended_batch = None
+            self._take_step_values(trainer, moment, is_log_step, late=True)
+            if is_log_step:
+                self._add_latest(provisional=False)
+        if self._ended_epoch is not None:
+            moment, earlier = self._ended_epoch
+            self._ended_epoch = None
+            values = compat.training_epoch_values(trainer)
+            self._add(TRAIN, moment, {name: value for name, value in values.items() if value is not earlier.get(name)})
+
+    def end_epoch(self, trainer: pl.Trainer, moment: Moment) -> None:
+        self.catch_up(trainer)
+        self._ended_epoch = (moment, compat.training_epoch_values(trainer))
+
+    def end_training(self, trainer: pl.Trainer) -> None:
+        """Also the last values since the last log step, which a logger never gets."""
+        self.catch_up(trainer)
+        self._add_latest(provisional=True)
+
+    def after_evaluation_batch(self, trainer: pl.Trainer) -> None:
+        """Batches of a validation have no place on the step axis, so their values are averaged."""
+        for name, value in self._new_step_values(compat.evaluation_results(trainer)).items():
+            total, count = self._batch_sums.get(name, (0, 0))
+            self._batch_sums[name] = (total + value, count + 1)
+
+    def end_evaluation(self, trainer: pl.Trainer, stage: str, moment: Moment) -> None:
+        self.after_evaluation_batch(trainer)
+        means = {name: total / count for name, (total, count) in self._batch_sums.items()}
+        self._batch_sums = {}
+        self._add(stage, moment, means | compat.evaluation_epoch_values(compat.evaluation_results(trainer)))
+
+    def unread(self) -> list[Tensor]:
+        return [value for reading in self._unread for value in reading.values.values()]
+
+    def take_read(self, numbers: Sequence[float]) -> None:
+        """``numbers`` are the values of ``unread``."""
+        readings = self._unread
+        self._unread = []
+        remaining = iter(numbers)
+        for reading in readings:
+            self._write(reading.stage, reading.moment, {name: next(remaining) for name in reading.values})
+
+    def read_now(self) -> None:
+        self.take_read(devices.read_scalars(self.unread()))
+
+    def _new_step_values(self, results: object, late: bool | None = None) -> dict[str, Tensor]:
+        """Lightning keeps a value until the next one, and loggers get it again and again."""
+        values = {}
+        for hook, name, value in compat.step_values(results):
+            taken = self._taken.get((hook, name))
+            if late in (None, hook == _LATE_HOOK) and (taken is None or taken() is not value):
+                self._taken[hook, name] = weakref.ref(value)
+                values[name] = value.detach()
+        return values
+
+    def _take_step_values(self, trainer: pl.Trainer, moment: Moment, is_log_step: bool, late: bool) -> None:
+        values = self._new_step_values(compat.training_results(trainer), late)
+        for name, value in values.items():
+            if is_log_step:
+                self._latest.pop(name, None)
+            else:
+                self._latest[name] = (moment, value)
+        if is_log_step:
+            self._add(TRAIN, moment, values)
+
+    def _add_latest(self, provisional: bool) -> None:
+        by_moment: dict[Moment, dict[str, Tensor]] = {}
+        for name, (moment, value) in self._latest.items():
+            by_moment.setdefault(moment._replace(provisional=provisional), {})[name] = value
+        self._latest = {}
+        for moment, values in by_moment.items():
+            self._add(TRAIN, moment, values)
+
+    def _add(self, stage: str, moment: Moment, values: Mapping[str, Tensor]) -> None:
+        # A torchmetrics metric may give a vector, which no logger takes either.
+        scalars = {
+            name: local_shard(value.detach())
+            for name, value in values.items()
+            if value.numel() == 1 and not value.is_complex()
+        }
+        if not scalars:
+            return
+        self._unread.append(_Reading(stage, moment, scalars))
+        is_free = all(devices.is_host(value.device) for value in self.unread())
+        if is_free or len(self._unread) >= _MOST_UNREAD:
+            self.read_now()

@@ -1,0 +1,131 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+
+import lightning_gradkit as gk
+from lightning_gradkit.__main__ import main
+from tests.records.test_run_recorder import fit
+from tests.report.runs import Probe, Regression, fail_at, write_record
+from tests.report.test_page import NAME, Page
+
+
+class Tuned(Regression):
+    def __init__(self, lr, optim=None, width=8, before_step=None):
+        super().__init__(before_step)
+        self.save_hyperparameters(ignore="before_step")
+
+    def training_step(self, batch, batch_idx):
+        self.log("score", self.hparams.lr * self.global_step)
+        return super().training_step(batch, batch_idx)
+
+
+def curves(figure):
+    return {
+        ax.get_title("left"): {line.get_label(): line.get_ydata().tolist() for line in ax.lines} for ax in figure.axes
+    }
+
+
+def test_a_sweep_has_one_row_a_run():
+    for lr in (1.0, 2.0):
+        model = Tuned(lr, {"beta": lr / 4, "eps": 1})
+        fit(4, Probe(lr), gk.RunRecorder(), model=model, logger=pl.loggers.CSVLogger("."))
+    with pytest.raises(RuntimeError, match="luck"):
+        model = Tuned(4.0, {"beta": 0.5, "eps": 1}, before_step=fail_at(2))
+        fit(4, Probe(3.0), gk.RunRecorder(name="bold"), model=model, logger=pl.loggers.CSVLogger("."))
+    runs = gk.load_runs(".")
+    assert runs.table.drop(columns="path").to_dict("list") == {
+        "name": ["version_0", "version_1", "bold"],
+        "status": ["finished", "finished", "failed"],
+        "step": [3, 3, 1],
+        "lr": [1, 2, 4],
+        "optim.beta": [0.25, 0.5, 0.5],
+        "score": [3, 6, 4],
+        "loss/mean": [1, 2, 3],
+        "findings": ["", "", "failed"],
+    }
+    assert runs["bold"] is runs[2] and gk.load_run(runs.table["path"][1]).hparams == runs[1].hparams
+    drawn = curves(runs.plot(["score"]))
+    assert list(drawn) == ["score"] and list(drawn["score"].values()) == [[0, 1, 2, 3], [0, 2, 4, 6], [0, 4]]
+    assert next(iter(drawn["score"])) == "version_0, lr=1, optim.beta=0.25"
+    assert list(curves(runs.plot())) == ["loss/mean", "score"]
+
+
+def test_a_resumed_run_is_one_row_wherever_it_went_on_and_named_branches_are_two():
+    fit(4, Probe(1.0), gk.RunRecorder(), logger=pl.loggers.CSVLogger("all"), save_every=2)
+    fit(6, Probe(2.0), gk.RunRecorder(), logger=pl.loggers.CSVLogger("all"), resume=4, save_every=6)
+    fit(8, Probe(3.0), gk.RunRecorder("all/moved"), resume=6)
+    (run,) = gk.load_runs("all")
+    assert run.metrics["loss/mean"].tolist() == [1, 1, 1, 1, 2, 2, 3, 3]
+    for name in ("left", "right"):
+        fit(3, Probe(), gk.RunRecorder("branches", name=name), resume=2)
+    assert gk.load_runs("branches").table["name"].tolist() == ["left", "right"]
+
+
+def test_unnamed_runs_are_named_by_what_differs_in_their_paths():
+    for job in ("0", "1"):
+        write_record(f"multirun/2026-01-01/10-00/{job}/lightning_logs/version_0/gradkit", [0], {"loss/mean": [1]})
+    assert gk.load_runs(".").table["name"].tolist() == ["0", "1"]
+    folder = write_record("flat", [0], {"loss/mean": [1]}).parent
+    shutil.copytree(folder, "flat/copy")
+    assert set(gk.load_runs("flat").table["name"]) == {folder.name, "copy"}
+
+
+def test_a_metric_that_ended_as_nan_is_not_ranked_by_its_last_good_value():
+    write_record("all/a", [0, 1], {"val_loss": [0.1, math.nan]})
+    write_record("all/b", [0, 1], {"val_loss": [0.5, None]})
+    runs = gk.load_runs("all")
+    assert runs.table.sort_values("val_loss")[["name", "findings"]].values.tolist() == [
+        ["b", ""],
+        ["a", "nonfinite_metric"],
+    ]
+    assert "NaN" in Page(runs._repr_html_()).text
+
+
+def test_hyperparameters_keep_their_values_and_never_replace_a_column():
+    seed = 2**62 + 1
+    write_record("all/a", [0], {"lr": [0.5]}, hparams={"name": "vit", "lr": 1e-3, "seed": seed, "same": math.nan})
+    write_record("all/b", [0], {"lr": [0.7]}, hparams={"name": "cnn", "lr": 1.00001e-3, "same": math.nan})
+    runs = gk.load_runs("all")
+    row = runs.table.iloc[0]
+    assert row[["name", "hparams.name", "lr", "lr (last)", "seed"]].tolist() == ["a", "vit", 1e-3, 0.5, seed]
+    assert "same" not in runs.table and "0.00100001" in Page(runs._repr_html_()).text
+
+
+def test_of_many_runs_the_ten_best_get_a_colour():
+    for place in range(12):
+        write_record(f"all/run{place}", [0, 1], {"val_loss": [20, 12 - place]})
+    figure = gk.load_runs("all").plot("val_loss")
+    assert len(figure.axes[0].lines) == 12
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert labels == [*(f"run{place}" for place in range(11, 1, -1)), "2 runs whose val_loss ends higher"]
+
+
+def test_a_run_that_cannot_be_read_costs_only_itself():
+    write_record("all/good", [0], {"loss/mean": [1]})
+    write_record("all/empty", [], {}).write_text("")
+    write_record("all/future", [], {}).write_text(
+        json.dumps({"type": "header", "format": "lightning_gradkit.run", "version": 99}) + "\n"
+    )
+    with pytest.warns(UserWarning, match="One run is left out") as warned:
+        assert len(gk.load_runs("all")) == 1
+    assert len(warned) == 2
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="None of the run records"):
+        gk.load_runs("all/future")
+    Path("nothing").mkdir()
+    with pytest.raises(FileNotFoundError, match="no run record"):
+        gk.load_runs("nothing")
+
+
+def test_the_compare_command_writes_one_page_in_which_text_stays_text(capsys):
+    finding = {"step": 0, "kind": "finding", "message": NAME, "details": {"check": NAME}}
+    write_record("<i>/a", [0], {NAME: [1]}, [finding], name=NAME, hparams={NAME: NAME, "shared": NAME})
+    write_record("<i>/b", [], {}, hparams={"shared": NAME})
+    main(["compare", "<i>"])
+    assert "2 run(s) is in compare.html" in capsys.readouterr().out
+    page = Page(Path("compare.html").read_text(encoding="utf-8"))
+    assert not page.tags & {"script", "i", "link"} and len(page.links) == 1
+    assert page.text.count(NAME) >= 7
