@@ -15,15 +15,15 @@ from ..engine import record_format as record
 from ..engine.callback import KitCallback
 from ..engine.framework import pl
 from ..engine.incidents import Incident
-from ..engine.job import describe_job, is_interruption, rank_table
+from ..engine.job import describe_job, end_status, rank_table
 from ..engine.outages import tolerate_outage
 from .compat import logged_key
 
 _STEP_KEY = "trainer/global_step"
 _SUMMARIES = {
-    r"loss/(mean|validation)": "min,last",
-    r"loss/max|grad/(opt\d+/)?norm_max|data/wait_max_seconds": "max,last",
-    r"speed/.*|data/wait_(seconds|share)|grad/(opt\d+/)?clip_rate": "mean,last",
+    r"loss/(mean|validation)": "min",
+    r"loss/max|grad/(opt\d+/)?norm_max|data/wait_max_seconds": "max",
+    r"speed/.*|data/wait_(seconds|share)|grad/(opt\d+/)?clip_rate": "mean",
 }
 _INCIDENT_COLUMNS = ["step", "epoch", "batch_idx", "rank", "kind", "message", "details"]
 _TABLE_ROWS = 500
@@ -40,6 +40,7 @@ class WandbReporter(KitCallback):
     ``incidents/table``                   the latest 500 incidents
     ``ranks/table``                       the monitors' latest values, one row per rank
     ``incidents/total``, ``/<kind>``      counts, in the summary
+    ``last/<key>``, ``min/<key>`` ...     plain numbers in the summary, for sweeps and scripts
     ``job/<name>``                        versions, world size and SLURM ids, in the config
     ====================================  ====================================================
 
@@ -49,6 +50,8 @@ class WandbReporter(KitCallback):
         table_seconds: Least time between two uploads of the tables. They are also sent when training ends.
     """
 
+    state_version = 2
+
     def __init__(self, *, alerts: bool = True, alert_seconds: float = 300.0, table_seconds: float = 300.0) -> None:
         super().__init__()
         self.alerts = arguments.flag("alerts", alerts)
@@ -56,23 +59,29 @@ class WandbReporter(KitCallback):
         self.table_seconds = arguments.number("table_seconds", table_seconds, at_least=0)
         self._logger: pl.loggers.WandbLogger | None = None
         self._lock = threading.Lock()  # a stall is reported from another thread
-        self._seen_keys: set[str] = set()
+        self._statistics: dict[str, str | None] = {}  # the one that sums up each key seen in this fit
         self.reset()
 
     def reset(self) -> None:
         self._incidents: deque[list[Any]] = deque(maxlen=_TABLE_ROWS)
         self._counts: Counter[str] = Counter()
+        self._summaries: dict[str, dict[str, float]] = {}
         self._alert_times: dict[str, float] = {}
         self._table_time = -math.inf
         self._sent_tables: dict[str, list[list[Any]]] = {}
 
     def save_state(self) -> dict[str, Any]:
         with self._lock:
-            return {"incidents": list(self._incidents), "counts": dict(self._counts)}
+            return {
+                "incidents": list(self._incidents),
+                "counts": dict(self._counts),
+                "summaries": dict(self._summaries),
+            }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._incidents = deque(state["incidents"], maxlen=_TABLE_ROWS)
         self._counts = Counter(state["counts"])
+        self._summaries = dict(state.get("summaries", {}))
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -85,7 +94,8 @@ class WandbReporter(KitCallback):
                 stacklevel=2,
             )
             return
-        self._seen_keys, self._sent_tables = set(), {}
+        self._statistics = {}
+        self._sent_tables = {}
         with tolerate_outage("W&B"):
             run = self._logger.experiment
             # WandbLogger sets this axis only on a run that it started itself.
@@ -99,9 +109,11 @@ class WandbReporter(KitCallback):
         if self._logger is None:
             return
         with tolerate_outage("W&B"):
-            for key in row.keys() - self._seen_keys:
-                self._seen_keys.add(key)
-                self._define_summary(self._logger, key)
+            for key, value in row.items():
+                if key not in self._statistics:
+                    self._define_summary(self._logger, key)
+                if (statistic := self._statistics[key]) and math.isfinite(value):
+                    self._summaries[key] = _summed_up(self._summaries.get(key, {}), statistic, value)
             if time.monotonic() - self._table_time >= self.table_seconds:
                 self._send_tables(self._logger, trainer, step)
 
@@ -117,28 +129,23 @@ class WandbReporter(KitCallback):
         self._alert(logger, incident.kind, text, "WARN")
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        logger, self._logger = self._logger, None
+        logger = self._logger
+        self._logger = None
         if logger is None:
             return
         step = compat.logger_step(trainer)
-        if exception is not None and not is_interruption(exception):
+        if end_status(trainer, exception) == "failed":
             self._alert(logger, "failure", f"Step {step}: {type(exception).__name__}: {exception}", "ERROR")
         with tolerate_outage("W&B"):
             self._send_tables(logger, trainer, max(step - 1, 0))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_logger": None, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
-
-    @staticmethod
-    def _define_summary(logger: pl.loggers.WandbLogger, key: str) -> None:
-        run = logger.experiment
-        axis = None if run.settings.sync_tensorboard else _STEP_KEY
-        for pattern, summary in _SUMMARIES.items():
-            if re.fullmatch(pattern, key):
-                run.define_metric(logged_key(logger, key), step_metric=axis, summary=summary)
+    def _define_summary(self, logger: pl.loggers.WandbLogger, key: str) -> None:
+        statistic = next((name for pattern, name in _SUMMARIES.items() if re.fullmatch(pattern, key)), None)
+        self._statistics[key] = statistic
+        if statistic is not None:
+            run = logger.experiment
+            axis = None if run.settings.sync_tensorboard else _STEP_KEY
+            run.define_metric(logged_key(logger, key), step_metric=axis, summary=f"{statistic},last")
 
     def _alert(self, logger: pl.loggers.WandbLogger, kind: str, text: str, level: str) -> None:
         now = time.monotonic()
@@ -157,8 +164,13 @@ class WandbReporter(KitCallback):
         """Each table costs W&B an artifact, so only changed ones go."""
         self._table_time = time.monotonic()
         with self._lock:
-            incidents, counts = list(self._incidents), {**self._counts, "total": self._counts.total()}
-        logger.experiment.summary.update({f"incidents/{kind}": count for kind, count in counts.items()})
+            incidents = list(self._incidents)
+            counts = {**self._counts, "total": self._counts.total()}
+        summary: dict[str, float] = {f"incidents/{kind}": count for kind, count in counts.items()}
+        # W&B's own summary of such a key is a dict, which may stay as it was after a resume (wandb issue 9684).
+        for key, values in self._summaries.items():
+            summary |= {logged_key(logger, f"{name}/{key}"): value for name, value in values.items() if name != "rows"}
+        logger.experiment.summary.update(summary)
         ranks = {name: values for name, values in rank_table(trainer).items() if name != "rank"}
         rank_rows = [
             [rank, *(None if math.isnan(value) else value for value in values)]
@@ -171,3 +183,10 @@ class WandbReporter(KitCallback):
             if rows and rows != self._sent_tables.get(key):
                 logger.log_table(key, columns=list(columns), data=rows, step=step)
                 self._sent_tables[key] = rows
+
+
+def _summed_up(earlier: Mapping[str, float], statistic: str, value: float) -> dict[str, float]:
+    rows = earlier.get("rows", 0) + 1
+    before = earlier.get(statistic, value)
+    results = {"min": min(before, value), "max": max(before, value), "mean": before + (value - before) / rows}
+    return {statistic: results[statistic], "last": value, "rows": rows}

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from lightning_gradkit import RunRecorder, load_run
+from lightning_gradkit.engine.coordinator import coordinator_of
 from lightning_gradkit.engine.paths import run_directory
 from lightning_gradkit.records import writer as record_writer
 from tests.report.runs import Probe, Regression, fail_at
@@ -109,6 +110,48 @@ def test_a_plain_resume_keeps_the_loggers_steps():
     second = make_trainer(Probe(2.0), RunRecorder("out"), max_steps=8)
     second.fit(Regression(), ckpt_path="saved/step=4.ckpt")
     assert values("out") == {row["step"]: row["loss/mean"] for row in first.logger.rows + second.logger.rows}
+
+
+def test_a_resume_keeps_exactly_the_lines_from_before_its_checkpoint():
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 6 and not self.trainer.ckpt_path:  # the first of the two batches of step 3
+                probe.report(self.trainer, "stall", "before")
+                self.trainer.save_checkpoint("saved/step=3.ckpt")
+                probe.report(self.trainer, "stall", "after")
+
+    options = {"accumulate_grad_batches": 2, "log_every_n_steps": 2, "logger": False}
+    fit(4, probe := Probe(), RunRecorder("out"), model=Model(), **options)
+    make_trainer(Probe(), RunRecorder("out"), max_steps=6, **options).fit(Model(), ckpt_path="saved/step=3.ckpt")
+    assert load_run("out").incidents["message"].tolist() == ["before"]
+
+
+def test_the_closing_row_of_a_stopped_run_gives_way_to_its_resume():
+    fit(4, Probe(), RunRecorder("out"), save_every=4, log_every_n_steps=3)
+    assert list(values("out")) == [2, 3]
+    fit(6, Probe(), RunRecorder("out"), resume=4, log_every_n_steps=3)
+    assert list(values("out")) == [2, 5]
+
+
+def test_the_folder_is_known_after_a_fit_that_left_a_record():
+    recorder = RunRecorder("out")
+    assert recorder.folder is None
+    fit(1, Probe(), recorder)
+    assert recorder.folder == load_run("out").path
+    make_trainer(Probe(), recorder, fast_dev_run=True).fit(Regression())
+    assert recorder.folder is None
+
+
+def test_a_pre_empted_run_says_so_and_is_no_failure():
+    def pre_empt(module, step):
+        if step == 2:
+            coordinator_of(module.trainer).preempted = True
+            raise SystemExit
+
+    with pytest.raises(SystemExit):
+        fit(5, Probe(), RunRecorder("out"), model=Regression(pre_empt))
+    run = load_run("out")
+    assert run.status == "pre-empted" and run.findings.empty
 
 
 def test_a_resume_follows_its_checkpoint_and_not_the_latest_attempt():

@@ -11,7 +11,7 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 from wandb.proto.wandb_internal_pb2 import Record
 
-from lightning_gradkit import WandbReporter
+from lightning_gradkit import RunRecorder, WandbReporter
 from tests.records.test_run_recorder import fit
 from tests.report.runs import Probe, Regression, fail_at
 
@@ -99,6 +99,7 @@ def test_steps_replayed_after_a_resume_are_kept(tmp_path):
     assert rows == [(step, 1.0) for step in range(6)] + [(step, 2.0) for step in (4, 5, 6)]
     assert [row["step"] for row in run.table("incidents/table")] == [1, 6]
     assert not run.of("alert")
+    assert (run.latest("summary")["min/loss/mean"], run.latest("summary")["last/loss/mean"]) == (1.0, 2.0)
 
 
 def test_a_failing_service_only_warns(monkeypatch, tmp_path):
@@ -115,3 +116,13 @@ def test_a_failing_service_only_warns(monkeypatch, tmp_path):
 def test_without_a_wandb_logger_it_says_so():
     with pytest.warns(UserWarning, match="no WandbLogger"):
         fit(2, Probe(incidents_at=[0]), WandbReporter())
+
+
+@pytest.mark.parametrize(("kind", "added"), [(RunRecorder, {"written": None}), (WandbReporter, {"summaries": {}})])
+def test_both_versions_of_the_stored_state_load(kind, added):
+    state = json.loads((Path(__file__).parents[1] / "samples" / "recorders_v2.json").read_text())[kind.__name__]
+    callback = kind()
+    callback.load_state_dict(state)
+    assert callback.state_dict() == state
+    callback.load_state_dict({key: value for key, value in state.items() if key not in added} | {"version": 1})
+    assert callback.state_dict() == state | added

@@ -26,6 +26,15 @@ def test_the_version_1_sample_opens():
     assert run.ranks["wait_seconds"].tolist() == [0.5]
 
 
+def test_the_version_2_sample_opens():
+    """The first attempt stopped after step 3, and the second went on from a checkpoint of that moment."""
+    run = load_run(SAMPLE.with_name("run_record_v2"))
+    assert (run.name, run.hparams, run.status) == ("sample", {"lr": 0.02, "layers": [4, 8]}, "finished")
+    assert run.metrics["loss/mean"].dropna().to_dict() == {2: 1, 5: 2}
+    assert run.metrics["step_size"].dropna().to_dict() == {2: 2, 5: 5}
+    assert run.metrics["val_loss"].dropna().to_dict() == {1: 0.5, 3: 0.25, 5: 0.125}
+
+
 def test_reading_needs_neither_torch_nor_lightning():
     code = (
         f"import sys, lightning_gradkit as gk; gk.load_run({str(SAMPLE)!r}).diagnose();"
