@@ -33,7 +33,8 @@ class _Reading:
 class LoggedValues:
     """Gives the values of each log step, validation and epoch, as a logger gets them.
 
-    Of a key that a log step did not log, it gives the latest value, once and at its own step. Values on an accelerator wait in ``unread`` until something else is read from it.
+    Of a key that a log step did not log, it gives the latest value, once and at its own step. Values on an
+    accelerator wait in ``unread`` until something else is read from it.
 
     Args:
         write: Takes a stage, a moment and numbers.
