@@ -4,10 +4,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..core.requirements import require
 from .worker_streams import WorkerProbe
+
+
+def check(feature: str) -> None:
+    loader = DataLoader([0], generator=torch.Generator())  # type: ignore[arg-type,var-annotated]
+    require(feature, loader, "_get_iterator", "_iterator", "_index_sampler", "_auto_collation")
+    require(feature, iter(loader), "_next_index", "_next_data", "_num_yielded", "_index_sampler")
+    require(feature, torch.empty(0, device="cpu"), "_version")
 
 
 def edit_count(value: Any) -> int:
@@ -21,6 +30,24 @@ def is_standard(loader: Any) -> bool:
         getattr(type(loader), name).__module__.startswith(("torch.utils.data.", "torchdata.stateful_"))
         for name in ("__iter__", "_get_iterator")
     )
+
+
+def is_litdata(loader: Any) -> bool:
+    return any(kind.__name__ == "StreamingDataLoader" and "litdata" in kind.__module__ for kind in type(loader).mro())
+
+
+def load_own_state(loader: Any, state: Any) -> None:
+    if is_litdata(loader):
+        # Its dataset takes the epoch from a loaded state only inside the workers, and would save a stale one.
+        loader.dataset.reset_state_dict()
+        loader.dataset.set_epoch(state["current_epoch"])
+    loader.load_state_dict(state)
+
+
+def begin_next_pass(loader: Any) -> None:
+    """litdata resumes again at each ``iter()`` until a pass has run dry, and Lightning stops just short of that."""
+    if is_litdata(loader):
+        loader.restore = False
 
 
 def has_live_workers(loader: Any) -> bool:
@@ -50,7 +77,9 @@ class _LateSampler:
     """A new multi-process iterator asks for the sampler's iterator twice, and uses the second."""
 
     def __init__(self, sampler: Any, start: Callable[[Any], Iterator]) -> None:
-        self._sampler, self._start, self._calls = sampler, start, 0
+        self._sampler = sampler
+        self._start = start
+        self._calls = 0
 
     def __iter__(self) -> Iterator:
         self._calls += 1

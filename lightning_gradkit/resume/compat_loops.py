@@ -5,21 +5,57 @@ where the checkpoint was taken. ``ExactResume`` therefore wraps a few loop metho
 the length of one ``fit``.
 """
 
-import inspect
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
 import torch
+from lightning_utilities.core.imports import compare_version
 from torch.utils._pytree import tree_unflatten
 
+from ..core.requirements import require
 from ..engine.framework import pl
-from ..engine.patches import wrap
+from ..engine.patches import shadow, wrap
 
 _call = import_module(f"{pl.__name__}.trainer.call")
 _fit_loop = import_module(f"{pl.__name__}.loops.fit_loop")
 _COUNTERS = ("ready", "started", "processed", "completed")
+
+_TRAINER_NAMES = (
+    "_logger_connector._callback_metrics",
+    "_logger_connector._first_loop_iter",
+    "_logger_connector.on_batch_start",
+    "lightning_module._current_fx_name",
+)
+_FIT_LOOP_NAMES = (
+    *("run", "setup_data", "on_advance_start", "on_advance_end", "_load_combined_loader_states"),
+    *("_combined_loader", "_data_fetcher", "_last_train_dl_reload_epoch", "_should_reload_train_dl", "_restarting"),
+)
+_EPOCH_LOOP_NAMES = (
+    *("reset", "on_run_start", "advance", "on_advance_end", "update_lr_schedulers", "_should_check_val_fx"),
+    *("_num_ready_batches_reached", "_batches_that_stepped", "_results", "_restarting"),
+    *("val_loop._combined_loader", "val_loop._restarting", "val_loop.setup_data"),
+)
+_RESTART_FLAGS_SINCE = {"_loaded_from_state_dict": "2.5.0", "_resuming_from_checkpoint": "2.5.3"}
+
+
+def check(feature: str, trainer: pl.Trainer) -> None:
+    """Several of these are only written, which would go unnoticed if Lightning no longer read them."""
+    require(feature, trainer, *_TRAINER_NAMES)
+    require(feature, trainer.fit_loop, *_FIT_LOOP_NAMES)
+    require(feature, trainer.fit_loop.epoch_loop, *_EPOCH_LOOP_NAMES)
+    for flag, release in _RESTART_FLAGS_SINCE.items():
+        if compare_version(pl.__name__, operator.ge, release, use_base_version=True):
+            require(feature, trainer.fit_loop, flag)
+    require(feature, _call, "_call_lightning_module_hook")
+    require(feature, _fit_loop, "_set_sampler_epoch")
+    combined = pl.utilities.CombinedLoader([[0]], "max_size_cycle")
+    require(feature, iter(combined), "_flattened", "_spec", "_iterator._consumed")
+    for checkpoint in trainer.checkpoint_callbacks:
+        if isinstance(checkpoint, pl.callbacks.ModelCheckpoint):
+            require(feature, checkpoint, "_every_n_train_steps", "_last_global_step_saved")
 
 
 class Loops:
@@ -39,6 +75,7 @@ class Loops:
             "end_epoch": (self.fit, "on_advance_end"),
             "reset_epoch": (self.epoch, "reset"),
             "open_epoch": (self.epoch, "on_run_start"),
+            "step_schedulers": (self.epoch, "update_lr_schedulers"),
             "batch": (self.epoch, "advance"),
             "after_batch": (self.epoch, "on_advance_end"),
         }
@@ -62,10 +99,11 @@ class Loops:
     def rebuild(self, epoch: int) -> None:
         """Call ``train_dataloader()`` again as in ``epoch``."""
         counter = self.fit.epoch_progress.current
-        now, counter.processed, counter.completed = counter.processed, epoch, epoch
+        now = counter.processed
+        _count_finished(counter, epoch)
         self.fit._last_train_dl_reload_epoch = float("-inf")
         self.fit.setup_data()
-        counter.processed = counter.completed = now
+        _count_finished(counter, now)
 
     def set_sampler_epochs(self, epoch: int) -> None:
         for loader in self.loaders:
@@ -81,12 +119,18 @@ class Loops:
         self.epoch.val_loop.setup_data()
         self.trainer.training = True
 
+    def validation_is_due(self) -> bool:
+        return self.epoch._should_check_val_fx(self.fit._data_fetcher)
+
+    def is_last_batch(self) -> bool:
+        return bool(self.epoch._num_ready_batches_reached())
+
     def validates_only_to_stop(self) -> bool:
         """``should_stop`` forces a validation that an uninterrupted run would not make."""
-        if not self.trainer.should_stop or not self.epoch._should_check_val_fx(self.fit._data_fetcher):
+        if not self.trainer.should_stop or not self.validation_is_due():
             return False
         self.trainer.should_stop = False
-        due = self.epoch._should_check_val_fx(self.fit._data_fetcher)
+        due = self.validation_is_due()
         self.trainer.should_stop = True
         return not due
 
@@ -105,7 +149,8 @@ class Loops:
         self.epoch._restarting = True  # or on_run_start calls iter() again
         on_run_start(fetcher)
         self.epoch._restarting = False
-        fetcher.fetched, fetcher.done = state["fetched"], finished
+        fetcher.fetched = state["fetched"]
+        fetcher.done = finished
         if len(state["cycled"]) == len(self.loaders):
             self.fit._combined_loader._iterator._consumed = list(state["cycled"])
 
@@ -114,7 +159,7 @@ class Loops:
         return {
             "batches": progress.current.ready,
             "total_batches": progress.total.ready,
-            "last_batch": bool(self.epoch._num_ready_batches_reached()),
+            "last_batch": self.is_last_batch(),
             "logger_step": self.epoch._batches_that_stepped,
         }
 
@@ -126,8 +171,10 @@ class Loops:
     def place(self, epoch: int, in_epoch: bool, counters: dict[str, Any]) -> None:
         """Set every counter as if the run had never stopped, and switch off Lightning's own restart logic."""
         for loop in (self.fit, self.epoch, self.epoch.val_loop):
-            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
-        epochs, batches = self.fit.epoch_progress, self.epoch.batch_progress
+            for flag in ("_restarting", *_RESTART_FLAGS_SINCE):
+                setattr(loop, flag, False)
+        epochs = self.fit.epoch_progress
+        batches = self.epoch.batch_progress
         for name in _COUNTERS:
             for tracker in (epochs.total, epochs.current):
                 setattr(tracker, name, epoch + (not in_epoch or name in ("ready", "started")))
@@ -149,18 +196,17 @@ class Loops:
     def step_plateau_schedulers(self, epoch: int) -> None:
         """The one thing that Lightning does to the optimizer after the checkpoint of an epoch's end."""
         counter = self.fit.epoch_progress.current
-        counter.processed = counter.completed = epoch
+        _count_finished(counter, epoch)
         self.epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-        counter.processed = counter.completed = epoch + 1
+        _count_finished(counter, epoch + 1)
 
     def start_epoch_again(self, callbacks: list[Any]) -> None:
-        """These helpers set up what ``self.log`` needs inside a hook."""
-        everyone, self.trainer.callbacks = self.trainer.callbacks, callbacks
-        try:
-            _call._call_callback_hooks(self.trainer, "on_train_epoch_start")
-        finally:
-            self.trainer.callbacks = everyone
-        _call._call_lightning_module_hook(self.trainer, "on_train_epoch_start")
+        module = self.trainer.lightning_module
+        with ExitStack() as undo:
+            shadow(undo, module, "_current_fx_name", "on_train_epoch_start")  # for ``self.log``
+            for callback in callbacks:
+                callback.on_train_epoch_start(self.trainer, module)
+            module.on_train_epoch_start()
 
     def to_device(self, parts: list[Any]) -> Any:
         """Each loader's part as one batch, on the way that the training loop takes."""
@@ -203,7 +249,8 @@ class Loops:
         ]
 
     def restore_epoch_sums(self, entries: list[dict[str, Any]]) -> None:
-        results, device = self.epoch._results, self.trainer.strategy.root_device
+        results = self.epoch._results
+        device = self.trainer.strategy.root_device
         for entry in entries:
             options = entry["options"]
             # The first log of a key fixes its options, and a later one must repeat them, the function too.
@@ -223,9 +270,6 @@ class Loops:
         return self.trainer._logger_connector._callback_metrics
 
 
-def is_running(function: Callable) -> bool:
-    """Whether ``function`` is on the stack. No hook lies between a callback's batch end and the module's."""
-    code, frame = getattr(inspect.unwrap(function), "__code__", None), inspect.currentframe()
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return frame is not None
+def _count_finished(counter: Any, epochs: int) -> None:
+    counter.processed = epochs
+    counter.completed = epochs

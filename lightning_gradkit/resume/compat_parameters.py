@@ -4,7 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..core.requirements import require
 from ..engine.framework import pl
+
+
+def check(feature: str, module: pl.LightningModule) -> None:
+    require(feature, module, "_param_requires_grad_state", "_non_persistent_buffers_set", "_on_before_batch_transfer")
 
 
 def trainable(module: pl.LightningModule) -> dict[str, bool]:
@@ -37,12 +42,22 @@ def pending_gradients(trainer: pl.Trainer) -> dict[str, Any] | None:
 
 
 def restore_gradients(trainer: pl.Trainer, state: dict[str, Any]) -> None:
-    named, device = dict(trainer.lightning_module.named_parameters()), trainer.strategy.root_device
+    named = dict(trainer.lightning_module.named_parameters())
+    device = trainer.strategy.root_device
     for name in state["grad"].keys() & named.keys():
         named[name].grad = state["grad"][name].to(named[name])
     if "aside" in state and (accumulator := getattr(trainer.precision_plugin, "_accumulator", None)):
         accumulator._sums = {named[name]: total.to(device) for name, total in state["aside"].items()}
         accumulator._window = state["window"]
+
+
+def flat_shards(model: Any) -> dict[str, Tensor]:
+    """What FSDP1 trains. The module's own parameters are views of these, or of gathered copies."""
+    from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
+
+    handles = [each._handle for each in FullyShardedDataParallel.fsdp_modules(model) if each._handle is not None]
+    shards = [getattr(handle.flat_param, "_local_shard", handle.flat_param) for handle in handles]  # set lazily
+    return {f"FSDP unit {number}": shard for number, shard in enumerate(shards)}
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:

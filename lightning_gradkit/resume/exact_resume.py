@@ -1,20 +1,31 @@
 """Resuming a run bit for bit, from a checkpoint taken anywhere."""
 
+import sys
 import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
-from lightning_utilities import apply_to_collection
-from torch import Tensor
+import torch
+from torch.optim import Optimizer
 
 from ..core import arguments
+from ..core.names import short_list
+from ..engine import compat
 from ..engine.callback import KitCallback, check_state_version
+from ..engine.collectives import has_ranks
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
-from .random_streams import pack, unpack
-from .recorder import FRESH, TRAINED, VALIDATED, Point, Recorder
+from ..engine.incidents import log
+from ..engine.pass_member import PassMember
+from . import compat_loader, compat_loops, compat_parameters, compat_ranks, training_state
+from .packing import pack, unpack
+from .recorder import Recorder
 from .replay import Replay
+from .roll_call import RollCall
+from .self_check import SelfCheck
+from .stages import FRESH, TRAINED, VALIDATED, Point, unreadable
+from .weight_watch import WeightWatch
 
 
 class ExactResume(KitCallback):
@@ -22,7 +33,8 @@ class ExactResume(KitCallback):
 
     Every checkpoint of the Trainer gains each rank's data position and random state. The callback must be
     present both when the checkpoint is saved and when it is loaded, and it changes nothing in a run that
-    does not stop. Where a resume cannot be exact, it warns and says why.
+    does not stop. A resume checks itself against fingerprints of the weights and the optimizer's state, puts
+    back what start-up hooks have changed, and where it cannot be exact, warns and says why.
 
     Args:
         fast_forward: How to pass over the used batches of an epoch. ``"auto"`` skips their indices, checks the
@@ -37,42 +49,62 @@ class ExactResume(KitCallback):
         trainer.fit(model, loader, ckpt_path="epoch=0-step=1500.ckpt")
     """
 
+    state_version = 2
+
     def __init__(self, *, fast_forward: str = "auto", repeat_epoch_start: bool = True) -> None:
         super().__init__()
         self.fast_forward = arguments.choice("fast_forward", fast_forward, ("auto", "skip", "load"))
         self.repeat_epoch_start = arguments.flag("repeat_epoch_start", repeat_epoch_start)
-        self._fit: tuple[Recorder, Replay, ExitStack] | None = None
-        self._final: Point | None = None  # for a checkpoint that is saved after `fit`
+        self._recorder: Recorder | None = None  # during a fit
+        self._replaying = ExitStack()
         self._loaded: dict[str, Any] | None = None  # passed on until the run has moved
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None, "_final": None, "_loaded": None}
+        self._has_gradient_callbacks = False
+        # These outlast the fit, for a checkpoint that is saved after it.
+        self._final: Point | None = None
+        self._weights = WeightWatch()
+        self._roll_call: RollCall | None = None
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.release(trainer, None)
-        self._final = self._loaded = None
-        undo = ExitStack()
-        recorder = Recorder(trainer, undo)
-        resumed = partial(self._resumed, trainer)
-        self._fit = (
-            recorder,
-            Replay(recorder, undo, self.fast_forward, self.repeat_epoch_start, resumed),
-            undo,
-        )
+        feature = type(self).__name__
+        compat_loops.check(feature, trainer)
+        compat_loader.check(feature)
+        compat_parameters.check(feature, pl_module)
+        if has_ranks(trainer):
+            compat_ranks.check(feature)
+        self._final = None
+        self._loaded = None
+        self._has_gradient_callbacks = bool(members_of(trainer, PassMember))
+        self._roll_call = RollCall(trainer)
+        self._weights = WeightWatch()
+        has_companions = len(members_of(trainer, KitCallback)) > 1
+        self._recorder = Recorder(trainer, self.undo, self._weights, has_companions)
+        self.undo.callback(self._replaying.close)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        if self._fit is not None:
-            (recorder, _, undo), self._fit = self._fit, None
-            self._final = recorder.frozen
-            undo.close()
+        if self._recorder is not None:
+            self._final = self._recorder.frozen
+            self._recorder = None
+
+    @torch.compiler.disable
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # They are about to learn from these gradients, possibly before our next hook.
+        if self._has_gradient_callbacks and not compat.is_accumulating(trainer):
+            self._note_update()
+
+    @torch.compiler.disable
+    def on_before_optimizer_step(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        self._note_update()
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._fit is not None:
-            self._fit[0].outputs = outputs
+        if self._recorder is not None and self._recorder.batch is not None:
+            self._recorder.batch.outputs = outputs
+            self._recorder.batch.kit_has_seen_it = True
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._fit is not None and self._fit[0].stage == TRAINED:
-            self._fit[0].stage = VALIDATED
+        if self._recorder is not None and self._recorder.stage == TRAINED:
+            self._recorder.stage = VALIDATED
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -81,36 +113,77 @@ class ExactResume(KitCallback):
         if self._loaded is not None:
             checkpoint["callbacks"][self.state_key] = self._loaded
             return
-        point = self._final if self._fit is None else self._fit[0].point()
-        if point is None:
+        point = self._final if self._recorder is None else self._recorder.point()
+        if point is None or self._roll_call is None:
             return
-        own = pack(apply_to_collection(point, Tensor, lambda tensor: tensor.detach().to("cpu", copy=True)))
-        ranks: list[Any] = [None] * trainer.world_size
-        ranks[trainer.global_rank] = own
-        if trainer.world_size > 1 and dist.is_initialized():
-            dist.gather_object(own, ranks if trainer.is_global_zero else None, dst=0)
+        is_mid_step = self._recorder is not None and self._recorder.is_inside_training_step()
+        emergency = trainer.interrupted or is_mid_step or sys.exc_info()[1] is not None
+        ranks = self._roll_call.gather(trainer, self._packed(trainer, point), emergency)
+        if trainer.is_global_zero:
+            if emergency:  # a rank that was caught elsewhere would wait for the others in the resumed run
+                ranks = [each if each and _moment(each) == _moment(ranks[0]) else None for each in ranks]
+            if absent := _absent(ranks):
+                log.warning("gradkit: this checkpoint lacks the data position and random state of rank %s.", absent)
         checkpoint["callbacks"][self.state_key] = {"version": self.state_version, "ranks": ranks}
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._final = self._loaded = None
-        if self._fit is None:
+        self._final = None
+        self._loaded = None
+        if self._recorder is None:
             return
-        recorder, replay, _ = self._fit
+        self._replaying.close()
+        self._recorder.resuming = False
         state = checkpoint["callbacks"].get(self.state_key)
         if state is None:
             if checkpoint.get("global_step") and trainer.is_global_zero:
                 self._resumed(trainer, ["the checkpoint was saved without ExactResume"])
             return
         check_state_version(type(self).__name__, state, self.state_version)
-        saved = {rank: point for rank, point in enumerate(state["ranks"]) if point is not None}
-        point = unpack(saved.get(trainer.global_rank, next(iter(saved.values()))))
+        first = unpack(next(each for each in state["ranks"] if each is not None))
+        if first["stage"] == FRESH:
+            self._recorder.stage = FRESH
+            self._resumed(trainer, first.get("problems", []) if trainer.is_global_zero else [])
+            return
+        self._loaded = state
+        self._begin_replay(self._recorder, checkpoint, state["ranks"], first)
+
+    def _begin_replay(self, recorder: Recorder, checkpoint: dict[str, Any], ranks: list[Any], first: Point) -> None:
+        trainer = recorder.trainer
+        rank = trainer.global_rank
+        is_own = rank < len(ranks) and _has_position(ranks[rank])
+        point = unpack(ranks[rank]) if is_own else first
+        if (absent := _absent(ranks)) and (trainer.is_global_zero or not is_own):
+            point["problems"].append(
+                f"the checkpoint lacks the state of rank {absent}, as one rank saved it without the others"
+            )
+        check = None
+        has_same_shards = not training_state.is_sharded(trainer) or (is_own and len(ranks) == trainer.world_size)
+        if "fingerprints" in point and has_same_shards:  # version 1 has none
+            check = SelfCheck(trainer, checkpoint, point["fingerprints"], first["fingerprints"])
+        Replay(
+            recorder,
+            self._replaying,
+            point,
+            own=is_own,
+            check=check,
+            mode=self.fast_forward,
+            repeat_hooks=self.repeat_epoch_start,
+            report=partial(self._resumed, trainer),
+        )
+
+    def _note_update(self) -> None:
+        if self._recorder is not None and self._recorder.batch is not None:
+            self._recorder.batch.update_has_begun = True
+
+    def _packed(self, trainer: pl.Trainer, point: Point) -> dict[str, Any]:
         if point["stage"] == FRESH:
-            recorder.stage = FRESH
-        else:
-            self._loaded = state
-            replay.begin(point, own=trainer.global_rank in saved)
+            return pack(point)
+        try:
+            return pack({**point, "fingerprints": self._weights.fingerprints(trainer, point)})
+        except Exception as error:  # noqa: BLE001 - whatever Lightning can still save must be saved
+            return pack(unreadable(error))
 
     def _resumed(self, trainer: pl.Trainer, problems: list[str]) -> None:
         self._loaded = None
@@ -118,3 +191,15 @@ class ExactResume(KitCallback):
             message = f"This resume is not exact: {'; '.join(dict.fromkeys(problems))}."
             warnings.warn(message, UserWarning, stacklevel=2)
             self.report(trainer, "inexact_resume", message, local=True)
+
+
+def _has_position(point: Point | None) -> bool:
+    return point is not None and not (point["stage"] == FRESH and point.get("problems"))
+
+
+def _absent(ranks: list[Any]) -> str:
+    return short_list([str(rank) for rank, point in enumerate(ranks) if not _has_position(point)])
+
+
+def _moment(point: Point) -> tuple[str, int | None]:
+    return point["stage"], point["logger_step"]

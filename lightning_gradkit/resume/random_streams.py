@@ -2,23 +2,19 @@
 
 import random
 import struct
-from collections import deque
-from collections.abc import Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.framework import pl
+from .reachable import Place, search
 
 States = dict[str, Any]
 GLOBAL_STREAMS = ("python", "numpy", "torch")
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_OPAQUE = (Tensor, np.ndarray, str, bytes, type, ModuleType, FunctionType, random.SystemRandom, pl.Trainer)
-_MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS = 6, 5000, 64
+_EPOCH_COUNTERS = ("epoch", "_epoch")
 _PYTHON_WORDS = struct.Struct("<625I")
 
 
@@ -30,21 +26,20 @@ class Streams:
 
     def __init__(self, root: object = None) -> None:
         shared = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-        # Holder and key rather than the generator, so that one which is replaced is followed.
-        self._places: dict[str, tuple[Any, Any]] = {name: (shared, name) for name in shared}
-        self._places.update(_search(root))
+        self._places = {name: Place(shared, name) for name in shared}
+        self._places.update(search(root, _GENERATORS, _EPOCH_COUNTERS))
 
     def read(self) -> States:
         """Values that compare with ``==`` and are cheap enough to take on every batch."""
-        return {name: _read(_at(holder, key)) for name, (holder, key) in self._places.items()}
+        return {name: _read(place.get()) for name, place in self._places.items()}
 
     def write(self, states: States) -> None:
         for name in states.keys() & self._places.keys():
-            holder, key = self._places[name]
+            place = self._places[name]
             if isinstance(states[name], int):
-                holder[key] = states[name]
+                place.set(states[name])
             elif states[name] is not None:
-                _write(_at(holder, key), states[name])
+                _write(place.get(), states[name])
 
 
 def drawn(before: States, after: States) -> list[str]:
@@ -61,49 +56,10 @@ def write_device(device: torch.device, state: Tensor) -> None:
     getattr(torch, device.type).set_rng_state(state, device)
 
 
-def pack(value: Any) -> Any:
-    """Turn the bytes in nested states into tensors, which every checkpoint loader accepts."""
-    if isinstance(value, bytes):
-        return {"as_bytes": torch.from_numpy(np.frombuffer(value, dtype=np.uint8).copy())}
-    return _map(pack, value)
-
-
-def unpack(value: Any) -> Any:
-    if isinstance(value, dict) and value.keys() == {"as_bytes"}:
-        return value["as_bytes"].cpu().numpy().tobytes()
-    return _map(unpack, value)
-
-
-def _map(function: Any, value: Any) -> Any:
-    if type(value) is dict:
-        return {key: function(item) for key, item in value.items()}
-    return type(value)(map(function, value)) if type(value) in (list, tuple) else value
-
-
-def _search(root: object) -> Iterator[tuple[str, tuple[Any, Any]]]:
-    queue = deque([("", root, 0)])
-    seen: set[int] = set()
-    while queue and len(seen) < _MAX_OBJECTS:
-        path, parent, depth = queue.popleft()
-        is_container = isinstance(parent, (dict, list, tuple))
-        holder: Any = parent if is_container else getattr(parent, "__dict__", None)
-        if id(parent) in seen or not isinstance(holder, (dict, list, tuple)):
-            continue
-        if is_container and len(holder) > _MAX_ITEMS:  # samples, not settings
-            continue
-        seen.add(id(parent))
-        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            if not isinstance(key, (str, int)) or key == "_iterator" or isinstance(value, _OPAQUE):
-                continue
-            is_counter = not is_container and key in ("epoch", "_epoch") and type(value) is int
-            if is_counter or isinstance(value, _GENERATORS):
-                yield f"{path}.{key}", (holder, key)
-            elif depth < _MAX_DEPTH:
-                queue.append((f"{path}.{key}", value, depth + 1))
-
-
-def _at(holder: Any, key: Any) -> Any:
-    return holder.get(key) if isinstance(holder, dict) else next(iter(holder[key : key + 1]), None)
+def torch_generator(state: bytes) -> torch.Generator:
+    generator = torch.Generator()
+    _write(generator, state)
+    return generator
 
 
 def _numpy_state(source: Any) -> dict[str, Any]:
@@ -112,6 +68,8 @@ def _numpy_state(source: Any) -> dict[str, Any]:
 
 
 def _read(source: Any) -> Any:
+    if isinstance(source, random.SystemRandom):  # it has no state
+        return None
     if isinstance(source, torch.Generator):
         return source.get_state().numpy().tobytes()
     if source is random or isinstance(source, random.Random):
@@ -134,7 +92,9 @@ def _write(source: Any, state: Any) -> None:
 
 
 def _without_arrays(state: Any) -> Any:
-    return state.tobytes() if isinstance(state, np.ndarray) else _map(_without_arrays, state)
+    if isinstance(state, dict):
+        return {key: _without_arrays(item) for key, item in state.items()}
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _with_arrays(state: Any, like: Any) -> Any:

@@ -1,101 +1,154 @@
 """Follows a ``fit``, so that it can say at any moment where this rank stands."""
 
-import dis
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..engine import compat
 from ..engine.framework import pl
-from . import compat_loader
-from .compat_loops import Loops, is_running
+from . import compat_loader, training_state
+from .compat_loops import Loops
 from .compat_parameters import pending_gradients, trainable
+from .layout import layout_of
 from .loader_tap import LoaderTap, length_of, tap
+from .module_hooks import ModuleHooks, storable
+from .others import foreign_callbacks
 from .random_streams import States, Streams, read_device
+from .stages import (
+    BETWEEN,
+    EPOCH_ENDING,
+    EPOCH_OVER,
+    FRESH,
+    IN_BATCH,
+    TRAINED,
+    VALIDATED,
+    Point,
+    is_inside_epoch,
+    unreadable,
+)
+from .weight_watch import WeightWatch
 
-Point = dict[str, Any]
+_INSIDE_UPDATE = "the checkpoint was taken in the middle of an update"
 
-# Where a checkpoint was taken. Each stage names what has been done; the rest is done on resuming.
-FRESH = "fresh"  # no batch yet
-IN_BATCH = "in_batch"
-TRAINED = "trained"  # validation may be due
-VALIDATED = "validated"  # plateau schedulers and the loggers' step are due
-BETWEEN = "between_batches"
-EPOCH_ENDING = "epoch_ending"  # the epoch's plateau schedulers are due
-EPOCH_OVER = "epoch_over"
+
+@dataclass
+class Batch:
+    """Where the run stood before the latest batch, and how far that batch has come."""
+
+    global_step: int
+    counters: dict[str, Any]
+    fetcher: dict[str, Any]
+    was_accumulating: bool
+    handed: list[int]
+    device_stream: Tensor | None
+    rates: list[float | None]
+    update_has_begun: bool = False
+    schedulers_have_stepped: bool = False
+    kit_has_seen_it: bool = False
+    outputs: Any = None
 
 
 class Recorder:
-    def __init__(self, trainer: pl.Trainer, undo: ExitStack) -> None:
-        self.trainer, self.loops = trainer, Loops(trainer)
+    def __init__(self, trainer: pl.Trainer, undo: ExitStack, weights: WeightWatch, has_companions: bool) -> None:
+        """``has_companions``: whether there are other kit callbacks, whose state follows each batch."""
+        self.trainer = trainer
+        self.loops = Loops(trainer)
+        self._weights = weights
+        self.module_hooks = ModuleHooks(trainer, undo)
         self.taps: list[LoaderTap] = []
-        self.stage, self.epoch = FRESH, 0
+        self.stage = FRESH
+        self.epoch = 0
         self.resuming = False
         # Once a run stops, Lightning closes the epoch and the loaders. This is where it stood before that.
         self.frozen: Point | None = None
-        self.outputs: Any = None
-        self.epoch_streams: States = {}
-        self.built: dict[str, Any] = {}
+        self.batch: Batch | None = None
         self.stepped = True
-        self._batch_start: dict[str, Any] = {}
+        self.epoch_streams: States = {}
+        self._has_companions = has_companions
+        self._build: dict[str, Any] = {}
         self._before_validation: States = {}
-        self._trainable: dict[str, bool] = {}
+        self._first_trainable: dict[str, bool] = {}
         self._host = Streams()
-        undo.callback(self.untap)
+        undo.callback(self._untap)
         self.loops.wrap_all(
             undo,
             run=self._run,
-            build=self._build,
-            built=self._built,
+            build=self._build_loaders,
+            built=self._tap_loaders,
             start_epoch=self._start_epoch,
-            batch=self._batch,
+            batch=self._train_batch,
+            step_schedulers=self._step_schedulers,
             after_batch=self._after_batch,
             end_epoch=self._end_epoch,
         )
 
     def point(self) -> Point:
+        """Never raises: a checkpoint without a position is better than none."""
         if self.frozen is not None:
             return self.frozen
         if self.stage == FRESH:
             return {"stage": FRESH}
-        trainer, loops = self.trainer, self.loops
+        try:
+            return self._read_point()
+        except Exception as error:  # noqa: BLE001 - after a fault, a loader or the device may raise anything
+            return unreadable(error)
+
+    def is_inside_training_step(self) -> bool:
+        return self.stage == IN_BATCH and self.loops.batch_phase() == "started"
+
+    def other_streams(self) -> Streams:
+        trainer = self.loops.trainer
+        callbacks = {callback.state_key: callback for callback in foreign_callbacks(trainer)}
+        return Streams([trainer.lightning_module, self.loops.validation_loaders, trainer.datamodule, callbacks])
+
+    def _read_point(self) -> Point:
+        trainer = self.trainer
+        loops = self.loops
+        device = trainer.strategy.root_device
         validation = loops.validation_loaders
+        in_epoch = is_inside_epoch(self.stage)
+        fetcher = loops.fetcher_state()
         point: Point = {
             "stage": self.stage,
             "epoch": self.epoch,
             "counters": loops.counters(),
-            "layout": self.layout(),
-            "fetcher": loops.fetcher_state(),
-            "loaders": [each.state() for each in self.taps],
+            "layout": layout_of(trainer, self.taps),
+            "fetcher": fetcher,
+            "ahead": [fetcher["ahead"]] * len(self.taps),
+            "loaders": [each.state(finished=loops.is_last_batch() or not in_epoch) for each in self.taps],
             "streams": [each.streams.read() for each in self.taps],
             "other_streams": self.other_streams().read(),
-            "device": [trainer.strategy.root_device.type, read_device(trainer.strategy.root_device)],
+            "device": [device.type, read_device(device)],
             "epoch_streams": self.epoch_streams,
-            "built": self.built,
-            "validation_workers": validation and [compat_loader.has_live_workers(v) for v in validation],
+            "built": self._build,
+            "validation_workers": validation and [compat_loader.has_live_workers(each) for each in validation],
             "metrics": {
                 key: value.detach()
                 for key, value in loops.latest_metrics().items()
                 if type(value) is Tensor and value.numel() == 1
             },
-            "epoch_sums": [] if self.stage in (EPOCH_ENDING, EPOCH_OVER) else loops.epoch_sums(),
+            "epoch_sums": loops.epoch_sums() if in_epoch else [],
             "module_hook": None,
             "gradients": None,
             # Only what the run itself froze or thawed: the resuming script's own choice stands.
-            "trainable": dict(sorted(trainable(trainer.lightning_module).items() - self._trainable.items())),
+            "trainable": dict(sorted(trainable(trainer.lightning_module).items() - self._first_trainable.items())),
+            "validating": trainer.validating,
+            "weights_must_hold": False,  # whether the resume goes back to before hooks that have run since
             "problems": [],
         }
-        ahead = point["fetcher"]["ahead"]
-        point["ahead"] = [ahead] * len(self.taps)
         accumulating = compat.is_accumulating(trainer)
-        if self.stage == IN_BATCH:
-            accumulating = self._inside_batch(point)
+        if self.stage == IN_BATCH and self.batch is not None:
+            accumulating = self._settle(point, self.batch)
         elif self.stage == TRAINED:
             point["streams"] = [{**states, **self._before_validation} for states in point["streams"]]
+        elif self.stage == VALIDATED and self.module_hooks.validation_end_is_missed():
+            point["problems"].append(
+                "the checkpoint was taken before the module's on_validation_end, which draws random numbers or "
+                "sets a rate (do that in on_validation_epoch_end)"
+            )
         if not trainer.lightning_module.automatic_optimization:
             accumulating = not self.stepped
         if accumulating:
@@ -106,49 +159,81 @@ class Recorder:
                 )
         return point
 
-    def layout(self) -> dict[str, Any]:
-        """What has to stay the same for a position to mean the same."""
-        loaders = [each.loader for each in self.taps]
-        return {
-            "world size": self.trainer.world_size,
-            "batch size": [_batch_size(loader) for loader in loaders],
-            "number of batches": [length_of(loader) for loader in loaders],
-            "accumulate_grad_batches": self.trainer.accumulate_grad_batches,
-        }
+    def _settle(self, point: Point, batch: Batch) -> bool:
+        """Move a point inside a batch to its end or its start. Returns whether gradients are pending."""
+        begun = point["counters"]["total_batches"] > batch.counters["total_batches"]
+        phase = self.loops.batch_phase() if begun else "fetching"
+        has_stepped = self.trainer.global_step != batch.global_step
+        if phase not in ("processed", "completed") and not has_stepped:
+            self._go_back_before(point, batch, has_started=phase == "started")
+            return batch.was_accumulating
+        point["stage"] = TRAINED
+        self.stepped = has_stepped
+        hook_is_due = self.module_hooks.batch_end_is_due and phase == "processed"
+        if not batch.schedulers_have_stepped:
+            point["problems"].append(_INSIDE_UPDATE)
+        elif phase == "processed" and not batch.kit_has_seen_it and (self._has_companions or hook_is_due):
+            point["problems"].append(
+                "the checkpoint was taken before the kit's callbacks had seen the batch (list the callback that "
+                "saves after them)"
+            )
+        elif hook_is_due:
+            point["module_hook"] = {"outputs": storable(batch.outputs)}
+        return compat.is_accumulating(self.trainer)
 
-    def other_streams(self) -> Streams:
-        return Streams([self.trainer.lightning_module, self.loops.validation_loaders, self.loops.trainer.datamodule])
+    def _go_back_before(self, point: Point, batch: Batch, has_started: bool) -> None:
+        fetched = [each.handed - handed for each, handed in zip(self.taps, batch.handed, strict=True)]
+        point.update(stage=BETWEEN, counters=batch.counters, fetcher=batch.fetcher, weights_must_hold=True)
+        point["ahead"] = [batch.fetcher["ahead"] + count for count in fetched]
+        point["device"][1] = batch.device_stream
+        if batch.rates != training_state.rates(self.trainer):  # the hook that set them will run again
+            point["rates"] = batch.rates
+        if not all(fetched):
+            point["problems"].append("the checkpoint was taken while a batch was being loaded")
+            return
+        point["streams"] = [each.after_fetch for each in self.taps]
+        has_buffers = next(self.trainer.lightning_module.buffers(), None) is not None
+        if batch.update_has_begun:
+            point["problems"].append(_INSIDE_UPDATE)
+        elif has_started and (has_buffers or batch.was_accumulating):
+            point["problems"].append(
+                "the checkpoint was taken during a batch, which may have reached buffers or gradients already"
+            )
 
-    def untap(self) -> None:
+    def _freeze_inside_epoch(self) -> None:
+        """The run is about to stop, and Lightning will call hooks that the unbroken run does not call here."""
+        self.frozen = {**self.point(), "weights_must_hold": True}
+
+    def _untap(self) -> None:
         if self.taps and self.loops.loaders == self.taps:
             self.loops.set_loaders([each.loader for each in self.taps])
 
     def _run(self, run: Callable) -> None:
-        self.frozen, self._trainable = None, trainable(self.trainer.lightning_module)
+        self.frozen = None
+        self._first_trainable = trainable(self.trainer.lightning_module)
         if self.loops.loaders != self.taps:
             self.loops.forget_loaders()
         try:
             run()
         finally:
-            try:
-                self.frozen = None if self.resuming else self.point()
-            finally:
-                self.untap()
-                for each in self.taps:
-                    each.close()
+            self.frozen = None if self.resuming else self.point()
+            self._untap()
+            for each in self.taps:
+                each.close()
 
-    def _build(self, build: Callable) -> None:
+    def _build_loaders(self, build: Callable) -> None:
         if self.loops.will_build():
-            self.untap()
-            self.built = {"epoch": self.trainer.current_epoch, "streams": self._host.read()}
+            self._untap()
+            self._build = {"epoch": self.trainer.current_epoch, "streams": self._host.read()}
         build()
 
-    def _built(self, load_states: Callable) -> None:
+    def _tap_loaders(self, load_states: Callable) -> None:
         known = {id(each.loader): each for each in self.taps}  # a reload may hand back the same loader
         self.taps = [known.pop(id(each)) if id(each) in known else tap(each) for each in self.loops.loaders]
         looks_ahead = any(length_of(each) is None for each in self.taps)
         for each in self.taps:
-            each.parked, each.looks_ahead = self.resuming, looks_ahead
+            each.parked = self.resuming
+            each.looks_ahead = looks_ahead
         self.loops.set_loaders(list(self.taps))
         load_states()
 
@@ -156,26 +241,48 @@ class Recorder:
         self.frozen = None
         self.frozen = self.point()  # until its first batch, an epoch is best begun again
         self.loops.fit.setup_data()
-        self.epoch, self.epoch_streams = self.trainer.current_epoch, self._host.read()
+        self.epoch = self.trainer.current_epoch
+        self.epoch_streams = self._host.read()
+        self.batch = None
         start()
 
-    def _batch(self, advance: Callable, fetcher: Any) -> None:
-        self.frozen, self.stage, self.outputs = None, IN_BATCH, None
-        self._batch_start = {
-            "step": self.trainer.global_step,
-            "counters": self.loops.counters(),
-            "fetcher": self.loops.fetcher_state(),
-            "accumulating": compat.is_accumulating(self.trainer),
-            "handed": [each.handed for each in self.taps],
-            "device": read_device(self.trainer.strategy.root_device),
-        }
+    def _train_batch(self, advance: Callable, fetcher: Any) -> None:
+        trainer = self.trainer
+        if self.batch is None:
+            self._weights.choose_few(trainer)
+        self._weights.note_few()
+        self.batch = Batch(
+            global_step=trainer.global_step,
+            counters=self.loops.counters(),
+            fetcher=self.loops.fetcher_state(),
+            was_accumulating=compat.is_accumulating(trainer),
+            handed=[each.handed for each in self.taps],
+            device_stream=read_device(trainer.strategy.root_device),
+            rates=training_state.rates(trainer),
+        )
+        self.module_hooks.begin_batch()
+        self.frozen = None
+        self.stage = IN_BATCH
         advance(fetcher)
-        self.stage, self.outputs, self._before_validation = TRAINED, None, {}
-        self.stepped = self.trainer.global_step != self._batch_start["step"]
+        self._before_validation = {}
+        self.stepped = trainer.global_step != self.batch.global_step
+        self.stage = TRAINED
+        self.batch.outputs = None
+
+    def _step_schedulers(self, step: Callable, interval: str, update_plateau_schedulers: bool) -> None:
+        """Lightning calls this between the update and the hooks of the batch's end, and again later."""
+        step(interval, update_plateau_schedulers=update_plateau_schedulers)
+        is_last_call = interval == "epoch" or not self.loops.is_last_batch()
+        if self.stage == IN_BATCH and self.batch is not None and is_last_call:
+            self._weights.note_few()
+            self.batch.schedulers_have_stepped = True
 
     def _after_batch(self, finish: Callable, fetcher: Any) -> None:
-        if self.loops.validates_only_to_stop():
-            self.frozen = self.point()
+        loops = self.loops
+        if loops.validates_only_to_stop():
+            self._freeze_inside_epoch()
+        if loops.validation_is_due():
+            self._weights.note_all(self.trainer)
         # A validation that is cut short is made again from its start.
         self._before_validation = self._host.read() if self.trainer.enable_validation else {}
         step = compat.logger_step(self.trainer)
@@ -186,71 +293,17 @@ class Recorder:
             if compat.logger_step(self.trainer) != step:
                 self.stage = BETWEEN
         self.stage = BETWEEN
-        counters = self.loops.counters()
         if self.frozen is not None:
-            self.frozen.update(stage=BETWEEN, counters=counters)
-        elif self.loops.epoch.done and not counters["last_batch"]:
-            self.frozen = self.point()
+            if self.frozen["stage"] != FRESH:
+                self.frozen.update(stage=BETWEEN, counters=loops.counters())
+        elif loops.epoch.done and not loops.is_last_batch():
+            self._freeze_inside_epoch()
 
     def _end_epoch(self, end: Callable) -> None:
         self.stage = EPOCH_ENDING
+        self._weights.note_all(self.trainer)
         try:
             end()
         finally:
             if self.trainer.fit_loop.epoch_progress.current.completed > self.epoch:
                 self.stage = EPOCH_OVER
-
-    def _inside_batch(self, point: Point) -> bool:
-        """Settle a point inside a batch on its start or its end. Returns whether gradients are pending."""
-        trainer, start = self.trainer, self._batch_start
-        begun = point["counters"]["total_batches"] > start["counters"]["total_batches"]
-        phase = self.loops.batch_phase() if begun else "fetching"
-        if phase in ("processed", "completed") or trainer.global_step != start["step"]:
-            point["stage"] = TRAINED
-            self.stepped = trainer.global_step != start["step"]
-            hook = type(trainer.lightning_module).on_train_batch_end
-            if phase == "started":
-                point["problems"].append("the checkpoint was taken in the middle of an update")
-            elif phase == "processed" and hook is not pl.LightningModule.on_train_batch_end and not is_running(hook):
-                point["module_hook"] = {"outputs": _plain(self.outputs), "batch": _reads_batch(hook)}
-            return compat.is_accumulating(trainer)
-        fetched = [each.handed - handed for each, handed in zip(self.taps, start["handed"], strict=True)]
-        point.update(stage=BETWEEN, counters=start["counters"], fetcher=start["fetcher"])
-        point["ahead"] = [start["fetcher"]["ahead"] + count for count in fetched]
-        point["device"][1] = start["device"]
-        if all(fetched):
-            point["streams"] = [each.after_fetch for each in self.taps]
-        accumulating = start["accumulating"]
-        has_buffers = next(trainer.lightning_module.buffers(), None) is not None
-        if not all(fetched):
-            point["problems"].append("the checkpoint was taken while a batch was being loaded")
-        elif phase == "started" and (has_buffers or accumulating):
-            point["problems"].append(
-                "the checkpoint was taken during a batch, which may have reached buffers or gradients already"
-            )
-        return accumulating
-
-
-def _batch_size(loader: Any) -> int | None:
-    sizes = (getattr(owner, "batch_size", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
-    return next((size for size in sizes if isinstance(size, int)), None)
-
-
-def _plain(value: Any) -> Any:
-    """Tensors and primitives only, as a checkpoint may hold nothing else."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    return value if type(value) in (int, float, bool, str) else None
-
-
-def _reads_batch(hook: Callable) -> bool:
-    """Whether an ``on_train_batch_end`` looks at its batch. Most do not, and it may be dear to read again."""
-    code = getattr(inspect.unwrap(hook), "__code__", None)
-    if code is None or code.co_argcount < 3:
-        return True
-    used = (op.argval if isinstance(op.argval, tuple) else (op.argval,) for op in dis.get_instructions(code))
-    return any(code.co_varnames[2] in names for names in used)

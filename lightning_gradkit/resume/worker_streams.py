@@ -7,6 +7,8 @@ from torch.utils.data import get_worker_info
 
 from .random_streams import States, Streams, drawn
 
+_KEPT_BATCHES = 3  # of each worker: a resume reads the last batch again, and Lightning may have read one ahead
+
 
 class Tagged(NamedTuple):
     """A batch on its way from a worker, with the streams that making it moved."""
@@ -21,7 +23,9 @@ class WorkerProbe:
     """Stands in for ``worker_init_fn`` and ``collate_fn``. Each worker has its own copy."""
 
     def __init__(self, init_fn: Callable | None, collate_fn: Callable, states: dict[int, States]) -> None:
-        self._init_fn, self._collate_fn, self._states = init_fn, collate_fn, states
+        self._init_fn = init_fn
+        self._collate_fn = collate_fn
+        self._states = states
 
     def start(self, worker: int) -> None:
         if self._init_fn is not None:
@@ -33,7 +37,8 @@ class WorkerProbe:
 
     def collate(self, samples: Any) -> Tagged:
         batch = self._collate_fn(samples)
-        before, self._latest = self._latest, self._streams.read()
+        before = self._latest
+        self._latest = self._streams.read()
         names = drawn(before, self._latest)
         return Tagged(batch, self._worker, {n: before[n] for n in names}, {n: self._latest[n] for n in names})
 
@@ -57,7 +62,8 @@ class WorkerLog:
         return {name: value.copy() for name, value in vars(self).items()}
 
     def new_pass(self, drained: bool) -> None:
-        self.first, self.recent = {}, {}
+        self.first = {}
+        self.recent = {}
         self.unknown = [] if drained or not self.drew else list(self.latest)
 
     def take(self, number: int, tagged: Tagged) -> Any:
@@ -65,7 +71,7 @@ class WorkerLog:
         before = {**self.latest.get(worker, {}), **tagged.before}
         self.latest[worker] = {**before, **tagged.after}
         self.first.setdefault(worker, before)
-        self.recent[worker] = [*self.recent.get(worker, [])[-2:], (number, before)]
+        self.recent[worker] = [*self.recent.get(worker, []), (number, before)][-_KEPT_BATCHES:]
         if worker in self.unknown:
             self.unknown.remove(worker)
         return tagged.batch

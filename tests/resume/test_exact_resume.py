@@ -1,4 +1,5 @@
 import logging
+import pickle
 import random
 
 import lightning.pytorch as pl
@@ -18,6 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_gradkit as gk
 from tests.support.resuming import (
+    SAMPLES,
     Killed,
     Noisy,
     Samples,
@@ -29,7 +31,7 @@ from tests.support.resuming import (
     run,
     shuffled,
 )
-from tests.support.versions import LIGHTNING_REPEATS_A_BATCH
+from tests.support.versions import DROPOUT_DRAWS_OTHERWISE, LIGHTNING_REPEATS_A_BATCH
 
 
 class OwnGenerator(Samples):
@@ -410,3 +412,43 @@ def test_refuses_bad_arguments():
 @pytest.mark.gpu
 def test_dropout_on_cuda_with_pinned_memory():
     check_stops(shuffled(num_workers=2, pin_memory=True), [3, 4], accelerator="cuda", devices=1)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_version_resumes(version):
+    """Both samples were saved after the seventh batch."""
+    resumed = run(shuffled(), seed=1, ckpt=SAMPLES / f"exact_resume_v{version}.ckpt")
+    assert not resumed.complaints
+    assert len(resumed.model.seen) == 8
+    if not DROPOUT_DRAWS_OTHERWISE:
+        assert resumed.model.seen == run(shuffled(), kit=False).model.seen[7:]
+
+
+def test_a_release_of_lightning_without_a_private_name_is_refused(monkeypatch):
+    monkeypatch.delattr(type(pl.Trainer(accelerator="cpu").fit_loop), "_load_combined_loader_states")
+    with pytest.raises(RuntimeError, match=r"ExactResume needs .*_load_combined_loader_states.* is tested with"):
+        run(shuffled())
+
+
+def test_a_large_batch_is_checked_too():
+    def loader(shift):
+        return lambda: DataLoader(
+            [torch.full((40_000, 2), float(index + shift)) for index in range(3)], batch_size=None
+        )
+
+    class Quiet(Noisy):
+        def loss(self, batch):
+            return super().loss(batch[:2])
+
+    check_stops(loader(0), [2], model=Quiet, max_epochs=1)
+    assert "does not repeat" in run(loader(1), model=Quiet, ckpt="stop.ckpt", max_epochs=1).complaints[0]
+
+
+def test_the_stored_state_cannot_make_the_reader_import_anything():
+    run(shuffled(), SaveAndDie(2))
+    checkpoint = torch.load("stop.ckpt", weights_only=True)
+    foreign = bytearray(pickle.dumps(random.Random()))
+    checkpoint["callbacks"]["ExactResume"]["ranks"][0]["values"] = torch.frombuffer(foreign, dtype=torch.uint8)
+    torch.save(checkpoint, "stop.ckpt")
+    with pytest.raises(pickle.UnpicklingError, match="damaged"):
+        run(shuffled(), ckpt="stop.ckpt")

@@ -5,11 +5,14 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.distributed import fsdp
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_gradkit as gk
+from lightning_gradkit.core.compat import local_shard
 from tests.schedules.test_hold_schedulers import Halving
 from tests.support.models import Regression, as_loader, flat_weights, make_batches
 from tests.support.ranks import on_ranks
@@ -132,3 +135,37 @@ def test_a_full_disk_on_rank_zero_warns_and_keeps_the_older_checkpoint(two_ranks
     assert [(step, os.path.basename(path)) for step, path, _ in results] == [(5, "iter_2.ckpt")] * 2
     assert any("iter_4.ckpt failed, and training goes on" in message for message in results[0][2])
     assert os.listdir("saved") == ["iter_2.ckpt"]
+
+
+def without_offload(module, **_):
+    """FSDP1 crashes when it offloads a state to the device that it is on."""
+    configs = fsdp.FullStateDictConfig(offload_to_cpu=False), fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
+    return fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, *configs)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_weights_that_on_train_start_changes_are_put_back_on_each_rank(two_ranks, layout):
+    def on_train_start(self):
+        for parameter in self.trainer.optimizers[0].param_groups[0]["params"]:
+            local_shard(parameter.data).mul_(0.5)
+
+    def case():
+        model = type("Shrinks", (Sharded if layout == "fsdp2" else Noisy,), {"on_train_start": on_train_start})
+        fsdp1 = {"strategy_factory": partial(on_ranks, "fsdp1", use_orig_params=True)}
+        options = {"model": model, "max_epochs": 1, **{"ddp": DDP, "fsdp1": fsdp1, "fsdp2": FSDP2}[layout]}
+        whole = run(shuffled(40), kit=False, **options)
+        with patch("lightning.pytorch.strategies.fsdp._get_full_state_dict_context", without_offload):
+            run(shuffled(40), SaveAndDie(2), **options)
+            resumed = run(shuffled(40), seed=1, ckpt="stop.ckpt", **options)
+        return resumed.complaints, flat_weights(resumed.model).tolist() == flat_weights(whole.model).tolist()
+
+    assert two_ranks.run(case) == [([], True)] * 2
+
+
+def test_batch_norm_under_ddp_raises_no_alarm(two_ranks):
+    class Normalized(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(1, torch.nn.BatchNorm1d(8))
+
+    two_ranks.run(lambda: check_stops(shuffled(40), [3], model=Normalized, max_epochs=1, **DDP) and None)

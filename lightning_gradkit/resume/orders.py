@@ -1,0 +1,120 @@
+"""Lists and arrays that a sampler or dataset shuffles in place, so that each epoch's order rests on the last."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .fingerprint import is_readable
+from .reachable import Place, search
+
+_MAX_LIST_ITEMS = 2**22
+_MAX_INDEX_BYTES = 2**26
+_MAX_OTHER_BYTES = 2**22  # such as a buffer of samples, which would be copied at every epoch
+_SAMPLED_ITEMS = 64
+_TYPES_OF_TORCH = "?bBhHiIlLqefd"  # as NumPy abbreviates them
+
+Saved = dict[str, Tensor | None]  # None for one that changed, and cannot be stored
+
+
+class Orders:
+    """Watches the sequences that a loader held when it was new. Only those that have changed since are stored.
+
+    An array is stored as its values, and a list as the order of its original items, whatever they are.
+    """
+
+    def __init__(self, loader: Any, indexed: bool) -> None:
+        self._places: dict[str, Place] = {}
+        for path, place in search(loader, (list, np.ndarray, Tensor)):
+            if _is_worth_watching(place.get(), is_data=indexed and path.startswith(".dataset")):
+                self._places[path] = place
+        sequences = {path: place.get() for path, place in self._places.items()}
+        self._first_marks = {path: _mark(each) for path, each in sequences.items()}
+        self._first_items = {
+            path: list(each) for path, each in sequences.items() if isinstance(each, list) and _is_storable(each)
+        }
+        self._latest: dict[str, tuple[Any, Saved]] = {}  # by path: a mark, and what was read under it
+
+    def read(self, unchanged_too: bool = False) -> Saved:
+        saved: Saved = {}
+        for path, place in self._places.items():
+            mark = _mark(place.get())
+            if mark is None or (mark == self._first_marks[path] and not unchanged_too):
+                continue
+            if path not in self._latest or self._latest[path][0] != mark:
+                self._latest[path] = mark, self._read_one(path, place.get())
+            saved.update(self._latest[path][1])
+        return saved
+
+    def write(self, saved: Saved) -> None:
+        for path in saved.keys() & self._places.keys():
+            values = saved[path]
+            live = self._places[path].get()
+            if values is None:
+                continue
+            if isinstance(live, list):
+                items = self._first_items.get(path, ())
+                if len(items) == len(values):
+                    live[:] = [items[position] for position in values.tolist()]
+            elif isinstance(live, np.ndarray) and live.shape == values.shape and live.flags.writeable:
+                live[...] = values.numpy()
+            elif isinstance(live, Tensor) and live.shape == values.shape and not torch.equal(live.cpu(), values):
+                live.detach().copy_(values)
+
+    def _read_one(self, path: str, sequence: Any) -> Saved:
+        if not _is_storable(sequence):
+            return {path: None}
+        if isinstance(sequence, np.ndarray):
+            return {path: torch.from_numpy(sequence.astype(sequence.dtype.newbyteorder("=")))}
+        if isinstance(sequence, Tensor):
+            return {path: sequence.detach().to("cpu", copy=True)}
+        items = self._first_items.get(path, ())
+        if len(sequence) == len(items):
+            positions = {id(item): position for position, item in enumerate(items)}
+            order = [positions.get(id(item)) for item in sequence]
+            if None not in order:
+                return {path: torch.tensor(order, dtype=torch.int32, device="cpu")}
+        # With other items in it, it is a log or a cache, or it is made anew for each epoch.
+        self._first_items.pop(path, None)
+        return {}
+
+
+def _is_worth_watching(sequence: Any, is_data: bool) -> bool:
+    """Of a dataset that is read by index, only what may hold indices: its other arrays change as caches do."""
+    if _mark(sequence) is None:
+        return False
+    if not is_data:
+        return True
+    if not _is_storable(sequence):
+        return False
+    return isinstance(sequence, list) or _may_hold_indices(sequence)
+
+
+def _may_hold_indices(array: Any) -> bool:
+    return array.ndim == 1 and "int" in str(array.dtype)
+
+
+def _is_storable(sequence: Any) -> bool:
+    if isinstance(sequence, list):
+        return len(sequence) <= _MAX_LIST_ITEMS
+    if isinstance(sequence, np.ndarray) and sequence.dtype.char not in _TYPES_OF_TORCH:
+        return False
+    return sequence.nbytes <= (_MAX_INDEX_BYTES if _may_hold_indices(sequence) else _MAX_OTHER_BYTES)
+
+
+def _mark(sequence: Any) -> Any:
+    """A value that a shuffle changes. None for anything but a sequence of several items."""
+    is_array = isinstance(sequence, np.ndarray) or is_readable(sequence)
+    if isinstance(sequence, np.memmap) or not (isinstance(sequence, list) or (is_array and sequence.ndim)):
+        return None
+    if len(sequence) < 2 or (is_array and 0 in sequence.shape):
+        return None
+    items = sequence[:: max(len(sequence) // _SAMPLED_ITEMS, 1)]
+    if isinstance(items, list):
+        return [id(item) for item in items]
+    if isinstance(items, np.ndarray):
+        items = np.asarray(items)  # a matrix would never lose a dimension
+    while items.ndim > 1:
+        items = items[:, items.shape[1] // 2]
+    return repr(items.tolist())
