@@ -59,7 +59,8 @@ class AdaGC(AdaptiveClipper):
         return {"count": state.get("count", unset.new_zeros(())), "average": average}
 
     def advance(self, state: State, measured: Norms) -> tuple[Tensor, State]:
-        norms, warm = measured.per_tensor[2.0], state["count"] >= self.warmup_steps
+        norms = measured.per_tensor[2.0]
+        warm = state["count"] >= self.warmup_steps
         average = state["average"].where(state["average"] > 0, norms)
         own = (self.relative_limit * average / norms).where(norms > 0, 1.0).clamp_max(1.0)
         factors = own.where(warm, clip_factor(measured.total(), self.warmup_max_norm))

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..core.devices import beside
 from ..core.sharding import Norms
 from ..engine.step import StepRecord
 from .clipper import Clipper
@@ -42,12 +44,15 @@ class AdaptiveClipper(Clipper):
     def propose(self, step: StepRecord) -> Tensor:
         like = step.edited.present
         known = self._states.get(step.optimizer_index, {})
-        state = self.fit_state({name: value.to(like) for name, value in known.items()}, step)
+        state = self.fit_state({name: beside(value, like) for name, value in known.items()}, step)
         norms = self.included_norms(step)
         factor, following = self.advance(state, norms)
         # A loss that is switched off says nothing about the norms to come, and would teach a limit of 0.
         has_signal = norms.total() > 0
-        learns = step.healthy.to(like.device, non_blocking=True) & has_signal
+        if step.on_host:  # the norms may still be on the device, after an edit
+            learns = has_signal if step.healthy else torch.zeros_like(has_signal)
+        else:
+            learns = has_signal & step.healthy
         self._states[step.optimizer_index] = {name: following[name].where(learns, state[name]) for name in state}
         return self.on_included(step, factor.where(has_signal, 1.0))
 

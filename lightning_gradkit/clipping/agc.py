@@ -64,7 +64,8 @@ class AGC(Clipper):
         return True
 
     def _units_of(self, step: StepRecord) -> dict[int, Units]:
-        layout, index = step.layout, step.optimizer_index
+        layout = step.layout
+        index = step.optimizer_index
         if index not in self._units or self._units[index][0] is not layout:
             assert step.trainer.strategy.model is not None
             flat = fsdp1_slices(step.trainer.strategy.model)

@@ -28,7 +28,8 @@ class Units:
     """
 
     def __init__(self, parameter: Any) -> None:
-        self.parameter, self.whole = parameter, parameter.ndim <= 1
+        self.parameter = parameter
+        self.whole = parameter.ndim <= 1
         self.groups: list[dist.ProcessGroup] = []
         if compat.is_dtensor(parameter):
             for axis, placement in enumerate(parameter.placements):
@@ -63,7 +64,9 @@ class FlatUnits(Units):
     """The units of an FSDP1 shard: a run of the flattened entries that may begin and end inside a unit."""
 
     def __init__(self, parameter: Tensor, shape: torch.Size, start: int, group: dist.ProcessGroup) -> None:
-        self.parameter, self.whole, self.groups = parameter, len(shape) <= 1, [group]
+        self.parameter = parameter
+        self.whole = len(shape) <= 1
+        self.groups = [group]
         self.count = 1 if self.whole else shape[0]
         self.length = max(1, math.prod(shape) // max(1, self.count))
         self.first, self.offset = divmod(start, self.length)

@@ -44,7 +44,9 @@ class ZClip(AdaptiveClipper):
         return state or dict.fromkeys(("count", "mean", "variance"), torch.zeros_like(step.edited.total()))
 
     def advance(self, state: State, measured: Norms) -> tuple[Tensor, State]:
-        norm, mean, variance = measured.total(), state["mean"], state["variance"]
+        norm = measured.total()
+        mean = state["mean"]
+        variance = state["variance"]
         # A warm-up of nothing but zeros would clip to zero for ever, so it starts again.
         count = state["count"].where((mean > 0) | (state["count"] < self.warmup_steps), 0)
         warm = count >= self.warmup_steps
@@ -53,8 +55,9 @@ class ZClip(AdaptiveClipper):
         spike = warm & (z > self.z_threshold)
         clipped = (mean + self.z_threshold**2 * deviation / z).where(spike, norm)
 
-        rate = (1 / (count + 1)).where(~warm, 1 - self.alpha)
+        new_count = count + 1
+        rate = new_count.reciprocal().masked_fill_(warm, 1 - self.alpha)
         new_mean = mean.lerp(clipped, rate)
         square = (clipped - new_mean) * (clipped - new_mean.where(warm, mean))  # Welford's form in warm-up
-        following = {"count": count + 1, "mean": new_mean, "variance": variance.lerp(square, rate)}
+        following = {"count": new_count, "mean": new_mean, "variance": variance.lerp(square, rate)}
         return clip_factor(norm, clipped).where(spike, 1.0), following

@@ -81,6 +81,11 @@ def reshard(root: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def runs_hook_before_step(optimizer: Any) -> bool:
+    """Whether a step pre-hook is registered, on the optimizer or on all. torch has no public way to ask."""
+    return bool(optimizer._optimizer_step_pre_hooks or sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks)
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     """Wrappers that skip ``Optimizer.__init__`` inherit ``register_step_pre_hook``, and it raises on them."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")

@@ -11,7 +11,7 @@ from . import compat, devices
 from .host_norms import HALF
 
 _STRIDED = torch.strided
-_TINY_FACTOR = 1e-30
+TINY_FACTOR = 1e-30
 
 
 def local_gradients(parameters: Sequence[Tensor], writable: bool = True) -> tuple[list[int], list[Tensor]]:
@@ -76,7 +76,7 @@ def scale_(gradients: Sequence[Tensor], factor: Tensor, *, may_round_down: bool 
     if number == 1:
         return
     # A factor this small loses its digits in fp32. Its root does not.
-    passes = [factor.sqrt()] * 2 if number is not None and number < _TINY_FACTOR else [factor]
+    passes = [factor.sqrt()] * 2 if number is not None and number < TINY_FACTOR else [factor]
     for group in by_device_and_dtype(gradients):
         for part in passes:
             _multiply_(group, part, may_round_down)

@@ -43,6 +43,7 @@ class Norms:
     per_tensor: dict[float, Tensor]
     present: Tensor  # above 0 where some rank had the tensor
     extras: Tensor  # the numbers that travelled along, averaged over the ranks if there was a collective
+    _original: "Norms | None" = None  # of a copy on the host
     _totals: dict[float, Tensor] = field(default_factory=dict)
 
     def total(self, p: float = 2.0) -> Tensor:
@@ -55,8 +56,12 @@ class Norms:
         if devices.is_host(self.present.device):
             return self
         parts = [*self.per_tensor.values(), self.present, self.extras]
-        *norms, present, extras = torch.cat(parts).cpu().double().split([len(part) for part in parts])
-        return Norms(dict(zip(self.per_tensor, norms, strict=True)), present, extras)
+        *norms, present, extras = torch.cat(parts).cpu().double().split_with_sizes([len(part) for part in parts])
+        return Norms(dict(zip(self.per_tensor, norms, strict=True)), present, extras, self)
+
+    def before_transfer(self) -> "Norms":
+        """The same norms where they were measured."""
+        return self._original or self
 
 
 class Layout:
@@ -75,20 +80,38 @@ class Layout:
         spread: bool = False,
         rank_local: Collection[str] = (),
         fsdp1_counts: Mapping[int, int] | None = None,
+        host_group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.parameters, self.local_names = list(parameters), list(names)
-        self.device, self.spread = device, spread
+        self.parameters = list(parameters)
+        self.local_names = list(names)
+        self.device = device
+        self.spread = spread
         self.names = list(names)
         self.slots = list(range(len(names)))  # each local parameter's place in `names`
         if spread:
-            self._agree(rank_local, fsdp1_counts or {})
+            self._agree(rank_local, fsdp1_counts or {}, host_group)
         self._all_present = torch.ones(len(self.names), dtype=devices.wide_dtype(device), device=device)
+        self._no_extras = self._all_present[:0]
+        self._one = self._all_present.new_ones(())
 
-    def _agree(self, rank_local: Collection[str], fsdp1_counts: Mapping[int, int]) -> None:
+    def vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        """Numbers and scalars as one vector of extras, with no upload."""
+        one = self._one
+        if devices.is_host(self.device):
+            return one.new_tensor([float(value) for value in values])
+        scalars = [
+            devices.beside(value, one) if isinstance(value, Tensor) else one if value == 1 else one.new_full((), value)
+            for value in values
+        ]
+        return torch.stack(scalars)
+
+    def _agree(
+        self, rank_local: Collection[str], fsdp1_counts: Mapping[int, int], group: dist.ProcessGroup | None
+    ) -> None:
         pairs = zip(self.local_names, self.parameters, strict=True)
         keys = [(name, owners(parameter) if name in rank_local else ()) for name, parameter in pairs]
         everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, (keys, any(p.dtype.itemsize >= 8 for p in self.parameters)))
+        dist.all_gather_object(everyone, (keys, any(p.dtype.itemsize >= 8 for p in self.parameters)), group=group)
         holders = Counter(key for rank_keys, _ in everyone for key in rank_keys)
         slot_of = {key: slot for slot, key in enumerate(holders)}
         self.names = [name for name, _ in holders]
@@ -109,7 +132,7 @@ class Layout:
         """Norms of ``tensors``, the local entries that belong to the parameters at ``positions``."""
         norms = {p: tensor_norms(tensors, p, self.device) for p in orders}
         present = self._all_present
-        extras = present[:0] if extras is None else extras
+        extras = self._no_extras if extras is None else extras
         if self.spread or len(positions) < len(self.names):
             slots, size = [self.slots[position] for position in positions], len(self.names)
             norms = {p: scatter(values, slots, size) for p, values in norms.items()}

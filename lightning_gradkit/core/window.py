@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .devices import beside, is_host, to_host, wide_dtype
 
-_FOLD_EVERY = 64
+FOLD_EVERY = 64
 
 
 class Window:
@@ -29,7 +29,7 @@ class Window:
         if self._waiting and self._waiting[0].device != value.device:
             self._fold()
         self._waiting.append(value)
-        if len(self._waiting) >= _FOLD_EVERY:
+        if len(self._waiting) >= FOLD_EVERY:
             self._fold()
 
     def pop(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,15 +52,28 @@ class Window:
         self._fold()
         values = values.detach().to(wide_dtype(values.device))
         finite = values.isfinite()
-        sums, count, maximum = values.where(finite, 0), finite.sum(0), values.where(finite, -math.inf).amax(0)
+        maximum = values.where(finite, -math.inf).amax(0)
+        self._add_totals(values.where(finite, 0), finite.sum(0, dtype=values.dtype), maximum)
+
+    def absorb(self, other: "Window") -> None:
+        """Take over the other's values, and leave it empty."""
+        other._fold()
+        if other._totals is not None:
+            self._fold()
+            total, count, maximum = other._totals
+            other._totals = None
+            self._add_totals(total[None], count, maximum)
+
+    def _add_totals(self, sums: Tensor, count: Tensor, maximum: Tensor) -> None:
         if self._totals is not None:
-            earlier = beside(self._totals, values)
+            earlier = beside(self._totals, sums)
             sums = torch.cat([earlier[:1], sums])
-            count, maximum = count + earlier[1], maximum.maximum(earlier[2])
+            count = count + earlier[1]
+            maximum = maximum.maximum(earlier[2])
         # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding. On CUDA, older
         # releases of torch refuse it under Trainer(deterministic=True).
         total = sums.cumsum(0)[-1] if is_host(sums.device) else sums.sum(0)
-        self._totals = torch.stack([total, count.to(values.dtype), maximum])
+        self._totals = torch.stack([total, count, maximum])
 
     def _fold(self) -> None:
         if self._waiting:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from ..core import arguments
+from ..core.devices import to_host
 from . import compat
 from .coordinator import coordinator_of, join
 from .framework import pl
@@ -110,7 +111,7 @@ class KitCallback(Picklable, Member):
 
     def state_dict(self) -> dict[str, Any]:
         state = self.save_state()
-        return {"version": self.state_version, **state} if state else {}
+        return {"version": self.state_version, **to_host(state)} if state else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -129,7 +130,7 @@ class Coordinator(pl.Callback):
             if member._has_run and trainer.global_step == 0:
                 member._start_afresh()
         if in_the_pass := [member for member in self.members if isinstance(member, PassMember)]:
-            self.gradients = GradientPass(in_the_pass, self.rows, self.announcer, self.undo)
+            self.gradients = GradientPass(in_the_pass, self.rows, self.announcer, self.undo, self._later_hooks)
         for member in self.members:
             member._has_run = True
             member._prepared = True
@@ -177,6 +178,11 @@ class Coordinator(pl.Callback):
             original(exception)
 
         return on_exception
+
+    def _later_hooks(self, trainer: Any) -> list[Callable[..., None]]:
+        """The callbacks' ``on_before_optimizer_step`` methods that run after the pass."""
+        later = takewhile(lambda callback: callback is not self, reversed(trainer.callbacks))
+        return [*self._hooks["on_before_optimizer_step"], *(callback.on_before_optimizer_step for callback in later)]
 
     def _forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for method in self._hooks[hook]:

@@ -22,6 +22,7 @@ from . import compat, measuring, stages
 from .backward_notes import BackwardNotes, current_scale
 from .buffers import BufferKeeper
 from .framework import pl
+from .fused_scale import FusedScale, LaterHooks
 from .incidents import Announcer
 from .joint import JointGroup
 from .layouts import Layouts
@@ -39,7 +40,9 @@ class GradientPass:
     _layouts: Layouts
     _joint: JointGroup
 
-    def __init__(self, members: Sequence[PassMember], rows: Rows, announcer: Announcer, undo: ExitStack) -> None:
+    def __init__(
+        self, members: Sequence[PassMember], rows: Rows, announcer: Announcer, undo: ExitStack, later_hooks: LaterHooks
+    ) -> None:
         self.members = list(members)
         self.steps: list[StepRecord] = []  # of the current or latest batch
         self.tallies = next((member._tallies for member in members if member._tallies), members[0]._tallies)
@@ -51,6 +54,7 @@ class GradientPass:
         self._guarded = any(member.guards for member in members)
         self._backward = BackwardNotes()
         self._skipper = Skipper()
+        self._fused = FusedScale(later_hooks)
         self._update = Update()
         self._buffers: BufferKeeper | None = None
         self._unseen: UnseenUpdates | None = None
@@ -201,7 +205,9 @@ class GradientPass:
             step.left_to_scaler = step.is_scale_search
         else:
             stages.edit(step, members, orders)
-            stages.clip(step, members, orders[0], pending)
+            factor = stages.clip(step, members, orders[0], pending)
+            if factor is not None and not self._fused.takes(step, factor, members):
+                scale_(step.gradients, factor, may_round_down=pending == 1)
 
     def _carry_out(self, step: StepRecord, optimizer: Optimizer) -> None:
         if step.measured and step.scaler is not None:
@@ -256,11 +262,13 @@ class GradientPass:
         self._joint.scale_again(trainer, optimizer)
         make_update = partial(original, optimizer, *args, **kwargs)
         self._update = Update()
+        self._fused.start_update()
         try:
             if self._guarded:
                 return self._skipper.run(trainer, optimizer, self._update, make_update)
             return make_update()
         finally:
+            self._fused.end_update()
             self._update.close()
             self._update = Update()
 

@@ -8,7 +8,7 @@ from ..core.compat import fsdp1_hides_parameters, fsdp1_shard_counts, is_dtensor
 from ..core.names import matches, without_wrappers
 from ..core.sharding import Layout
 from . import compat
-from .collectives import has_ranks
+from .collectives import has_ranks, host_group
 from .framework import pl
 
 
@@ -56,6 +56,7 @@ class Layouts:
             spread=not replicated or bool(self._rank_local or ignored) or any(map(is_dtensor, module.parameters())),
             rank_local={name for name, raw in pairs if raw in ignored or matches(name, self._rank_local)},
             fsdp1_counts=fsdp1_shard_counts(wrapped),
+            host_group=host_group(),
         )
 
 

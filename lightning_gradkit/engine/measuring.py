@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core import devices
 from ..core.sharding import Norms
 from . import compat
 from .backward_notes import current_scale
@@ -50,7 +49,10 @@ def share_overflow(step: StepRecord, optimizer: Optimizer) -> None:
     if step.on_host and step.finite:
         return
     for flag in compat.overflow_flags(step.scaler, optimizer):
-        flag.masked_fill_(~step.finite.to(flag.device), 1)
+        if step.on_host:
+            flag.fill_(1)
+        else:
+            flag.masked_fill_(~step.finite.to(flag.device), 1)
 
 
 def share_nan_loss(step: StepRecord) -> None:
@@ -62,13 +64,8 @@ def share_nan_loss(step: StepRecord) -> None:
 def _loss_and_scale(step: StepRecord, members: Sequence[PassMember]) -> Tensor:
     """The vector (loss, 1 if there was one, loss scale)."""
     trainer = step.trainer
-    device = step.layout.device
-    values = [0.0 if step.own_loss is None else step.own_loss, step.own_loss is not None, current_scale(trainer)]
-    numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
-    extras = devices.upload(numbers, devices.wide_dtype(device), device)
-    for place, value in enumerate(values):
-        if isinstance(value, Tensor):
-            extras[place] = value
+    has_loss = step.own_loss is not None
+    extras = step.layout.vector([0.0 if step.own_loss is None else step.own_loss, has_loss, current_scale(trainer)])
     if not step.layout.spread and has_ranks(trainer) and any(member.needs_mean_loss for member in members):
         dist.all_reduce(extras)
         extras /= trainer.world_size

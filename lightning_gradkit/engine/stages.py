@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core import devices
 from ..core.gradients import scale_
+from ..core.norms import take
 from .collectives import gather_numbers, has_ranks, on_any_rank
 from .incidents import Announcer
 from .pass_member import PassMember
@@ -47,22 +48,20 @@ def edit(step: StepRecord, members: Sequence[PassMember], orders: Sequence[float
         step.edited = step.layout.measure(step.positions, step.gradients, orders)
 
 
-def clip(step: StepRecord, members: Sequence[PassMember], order: float, correction: float) -> None:
-    """Multiply the gradients by the smallest proposal and by what is left of the correction, in one write."""
+def clip(step: StepRecord, members: Sequence[PassMember], order: float, correction: float) -> Tensor | None:
+    """Return the factor for ``step.gradients``: the smallest proposal times what is left of the correction."""
     answers = [_proposal(step, member) for member in members if member.clips]
     proposals = [factor for factor in answers if factor is not None]
     if not proposals:
-        correct(step, correction)
-        return
-    finite = step.finite if step.edited is step.before else step.edited.total(order).isfinite()
+        return None if correction == 1 else devices.host_scalar(correction)
+    finite = step.finite if step.edited is step.before else step.edited.total(order) < math.inf
     factor = reduce(torch.minimum, proposals)
     if not (devices.is_host(finite.device) and finite):
         factor = factor.where(finite, 1.0)
     step.factor = factor
-    if factor.ndim and (step.layout.spread or len(step.positions) < len(factor)):
-        slots = [step.layout.slots[position] for position in step.positions]
-        factor = factor[devices.upload(slots, torch.int64, factor.device)]
-    scale_(step.gradients, factor if correction == 1 else factor * correction)
+    if factor.ndim:
+        factor = take(factor, [step.layout.slots[position] for position in step.positions])
+    return factor if correction == 1 else factor * correction
 
 
 def correct(step: StepRecord, correction: float) -> None:

@@ -172,7 +172,7 @@ class StepRecord(GradientStep):
         """Whether statistics may learn from this step."""
         if self.on_host:
             return _ON_HOST[bool(self.finite) and self.taken]
-        return self.finite & ~self.skipped
+        return self.finite  # no guard is there, and a scaler skips just the steps that are not finite
 
     @property
     def on_host(self) -> bool:
