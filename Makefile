@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python
 
-.PHONY: demo test lint lower-bounds ecosystem install-check browser-check
+.PHONY: demo test lint lower-bounds ecosystem install-check gpu-check browser-check
 
 demo: .venv/demo.done
 	$(BIN)/python -m lightning_gradkit demo $(ARGS)
@@ -36,6 +36,10 @@ ecosystem:
 	.venv-ecosystem/bin/uv pip install --quiet --python .venv-ecosystem $(TORCH) --editable ".[report]" pytest-timeout \
 		"gluonts[torch]" neuralforecast pytorch-tabular scvi-tools darts pytorch-forecasting
 	.venv-ecosystem/bin/python -m pytest -q --noconftest tests/ecosystem/check_libraries.py $(ARGS)
+
+# Uses $(PYTHON) as it is, because that has the torch build which fits this machine's GPU.
+gpu-check:
+	$(PYTHON) -m tests.hardware $(ARGS)
 
 install-check: .venv/dev.done
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check

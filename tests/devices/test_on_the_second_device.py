@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.skipif(not RequirementCache("torch>=2.13"), reason="a device in Python needs torch 2.13")
 def test_all_that_ask_for_it_pass():
-    asks = re.compile(r"\beither_path\b|\btwin[,)]")
+    asks = re.compile(r"\beither_path\b|\btwin[,)]|\bany_device\b")
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if asks.search(path.read_text())]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "any_device", *files],

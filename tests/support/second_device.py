@@ -158,7 +158,8 @@ def _copy(target, source, non_blocking=False):
     else:
         _note("racy download" if non_blocking else "wait", "copy_")
     _down(target).copy_(_down(source))
-    if _rules.mps and non_blocking and not _is_twin(source):
+    # Lightning leaves the flag out on MPS, which it knows by name.
+    if _rules.mps and non_blocking and source.is_cpu and "/lightning/" not in sys._getframe(2).f_code.co_filename:
         _pending_uploads.append((StorageWeakRef(source.untyped_storage()), _down(target)))
     return target
 

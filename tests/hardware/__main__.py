@@ -1,0 +1,63 @@
+"""``make gpu-check``: checks and timings on this machine's accelerator.
+
+python -m tests.hardware [--device cuda|mps|cpu|twin]
+
+It needs torch, Lightning, torchmetrics, psutil and pytest. cpu and twin are rehearsals, with a tiny model.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import lightning
+import torch
+
+ROOT = Path(__file__).parents[2]
+GIB_FOR_EIGHT_SEQUENCES = 30
+
+
+def find_device():
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    sys.exit("torch finds neither CUDA nor MPS. To rehearse on the CPU: make gpu-check ARGS='--device cpu'")
+
+
+def timings(device):
+    """Sized so that the whole command stays within some minutes."""
+    if device == "twin":
+        return []
+    if device == "cpu":
+        return [["clip.py", "--only", "2,000 small, fp32"], ["steps.py", "--tiny", "--steps", "5", "--rounds", "1"]]
+    is_large = device == "cuda" and torch.cuda.mem_get_info()[0] > GIB_FOR_EIGHT_SEQUENCES * 2**30
+    smaller = ["--batch", "1", "--rounds", "1", "--steps", "50" if device == "cuda" else "10"]
+    return [["clip.py", "--only", "GPT-2"], ["steps.py", *([] if is_large else smaller)]]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "mps", "cpu", "twin"])
+    device = parser.parse_args().device or find_device()
+    started = time.monotonic()
+    cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device == "cuda" else device
+    print(f"{cards}, torch {torch.__version__}, Lightning {lightning.__version__}", flush=True)
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "GRADKIT_TEST_DEVICE": device, "PYTHONPATH": path}
+    # Without the main conftest, which needs the other test packages.
+    checks = ["-m", "pytest", "-q", "-rs", "--disable-warnings", "--confcutdir=tests/hardware", "tests/hardware"]
+    commands = [checks, *([f"benchmarks/{script}", "--device", device, *rest] for script, *rest in timings(device))]
+    failed = []
+    for command in commands:
+        print("\npython", *command, flush=True)
+        if subprocess.run([sys.executable, *command], cwd=ROOT, env=environment).returncode:
+            failed.append(" ".join(command))
+    print(f"\nIt took {time.monotonic() - started:.0f} s.")
+    sys.exit("\n".join(f"Failed: {command}" for command in failed) or 0)
+
+
+if __name__ == "__main__":
+    main()
