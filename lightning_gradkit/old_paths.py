@@ -23,7 +23,7 @@ def _look_up(module_name: str, name: str) -> Any:
     package = import_module(str(_package_of(module_name)))
     if module_name.startswith(f"{package.__name__}.callbacks.") and name in package.__all__:
         return getattr(package, name)
-    if name == "_eager" or name.lstrip("_")[:1].isupper():
+    if name == "_eager" or name.removeprefix("_")[:1].isupper():
         return import_module(f"{package.__name__}.engine.old_pickles").stand_in(name)
     raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
 

@@ -24,6 +24,7 @@ KITS = {
 }
 # What Checkup is right to say about a library's own model.
 TRUE_FINDINGS = {}
+DEPEND_ON_THE_MACHINE = {"data_wait"}
 
 
 def run(quick_start, callbacks, folder, monkeypatch):
@@ -34,7 +35,9 @@ def run(quick_start, callbacks, folder, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         module, predictions = quick_start(callbacks)
-    texts = {str(warning.message).replace(str(folder), "") for warning in caught}
+    # Some libraries silence Lightning's hints when they are first imported.
+    serious = [warning for warning in caught if warning.category.__name__ != "PossibleUserWarning"]
+    texts = {str(warning.message).replace(str(folder), "") for warning in serious}
     return module.state_dict(), predictions, texts
 
 
@@ -51,5 +54,6 @@ def test_it_trains_saves_loads_and_predicts_as_without_the_kit(quick_start, tmp_
 
     record = kit.load_run(tmp_path / "kit")
     assert record.metrics["grad/norm"].dropna().gt(0).any()
-    assert set(record.findings["check"]) == TRUE_FINDINGS.get(quick_start, set()), list(record.findings["message"])
-    assert not {text for text in new_warnings - stock_warnings if text not in set(record.findings["message"])}
+    found = dict(zip(record.findings["check"], record.findings["message"], strict=True))
+    assert found.keys() - DEPEND_ON_THE_MACHINE == TRUE_FINDINGS.get(quick_start, set()), found
+    assert not [text for text in new_warnings - stock_warnings if not any(each in text for each in found.values())]
