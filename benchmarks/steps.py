@@ -13,6 +13,7 @@ import logging
 import tempfile
 import time
 import warnings
+from contextlib import redirect_stdout
 from statistics import median
 
 import lightning.pytorch as pl
@@ -99,7 +100,7 @@ def turn(name, fused, options):
     shape = WARM_UP + options.steps + 1, options.batch, size["length"] + 1
     batches = (size["words"] ** torch.rand(shape)).long() - 1
     stopwatch = Stopwatch(options.steps)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         trainer = pl.Trainer(
             accelerator=options.device,
             devices=1,

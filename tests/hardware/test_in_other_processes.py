@@ -21,6 +21,7 @@ from tests.support.trainers import Rows, fit, make_trainer
 from tests.support.versions import fully_shard
 
 SECONDS = 150
+RANKS = int(os.environ.get("WORLD_SIZE", 1))  # Lightning removes the variable after a fit
 
 
 class Sharded(Regression):
@@ -33,10 +34,9 @@ class Sharded(Regression):
 
 
 def on_ranks(strategy):
-    size = int(os.environ["WORLD_SIZE"])
     nodes = int(os.environ["NODES"])
-    built = ModelParallelStrategy(data_parallel_size=size, tensor_parallel_size=1) if strategy == "fsdp2" else strategy
-    return {"accelerator": NAME, "strategy": built, "devices": size // nodes, "num_nodes": nodes}
+    built = ModelParallelStrategy(data_parallel_size=RANKS, tensor_parallel_size=1) if strategy == "fsdp2" else strategy
+    return {"accelerator": NAME, "strategy": built, "devices": RANKS // nodes, "num_nodes": nodes}
 
 
 def train_on_ranks(strategy, batches, optimizer, *callbacks, **options):
@@ -48,7 +48,7 @@ def train_on_ranks(strategy, batches, optimizer, *callbacks, **options):
 
 
 def check_on_a_rank():
-    size = 8 * int(os.environ["WORLD_SIZE"])
+    size = 8 * RANKS
     batches = make_batches(8, {2: math.nan}, size)
     optimizer = partial(torch.optim.AdamW, lr=0.01, eps=0.01)
     net, norms = reference_run(batches, clip_to(0.5), optimizer=optimizer)
