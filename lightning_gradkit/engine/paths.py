@@ -1,24 +1,51 @@
-"""Where a run's files go."""
+"""Where a run's files go. Reading a record needs no Lightning, so neither does importing this."""
 
 import os
+import re
 import threading
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from .framework import pl
 from .record_format import check_protocol
+
+if TYPE_CHECKING:
+    from .framework import pl
+
+_URL = re.compile(r"([\w+.-]+::)*[\w+.-]{2,}://")  # a single letter is a drive
+_URL_AS_PATH = re.compile(r"([\w+.-]{2,}):[/\\](?![/\\])(.*)")  # what Path makes of a URL
+_LOCAL_PROTOCOLS = ("file://", "local://")
+_ARCHIVE_PROTOCOLS = ("zip://", "tar://")  # which a local path may follow in a chain
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
 
 
 def absolute(location: "str | os.PathLike[str]") -> str:
     """A URL that fsspec can serve, or a local path in a form that a later ``chdir`` cannot move."""
     text = os.fspath(location)
-    if "://" not in text:
+    folded = _URL_AS_PATH.fullmatch(text)
+    if folded and folded[1] in fsspec.available_protocols():
+        root = "/" if f"{folded[1]}://" in _LOCAL_PROTOCOLS else ""
+        text = f"{folded[1]}://{root}" + folded[2].replace("\\", "/")
+    if not is_url(text):
         return os.path.abspath(os.path.expanduser(text))
     check_protocol(text)
-    return fsspec.core.strip_protocol(text) if text.startswith(("file://", "local://")) else text
+    return fsspec.core.strip_protocol(text) if text.startswith(_LOCAL_PROTOCOLS) else text
+
+
+def open_filesystem(location: "str | os.PathLike[str]", **storage_options: Any) -> tuple[Any, str]:
+    """As fsspec's ``url_to_fs``, which would take a folder named ``a::b`` for a chain of two file systems."""
+    text = absolute(location)
+    if not is_url(text):
+        return LocalFileSystem(), fsspec.core.strip_protocol(text)
+    root, mark, rest = text.partition("::")
+    if not mark or "://" in rest or text.startswith(_ARCHIVE_PROTOCOLS):
+        return fsspec.core.url_to_fs(text, **storage_options)
+    return fsspec.core.url_to_fs(root, **storage_options)[0], fsspec.core.strip_protocol(text)
 
 
 def checked_dirpath(dirpath: Any) -> str | None:
@@ -33,7 +60,8 @@ def checked_dirpath(dirpath: Any) -> str | None:
 
 
 def join(location: str, *names: str) -> str:
-    if "://" not in location:
+    """With slashes in a URL, also on Windows."""
+    if not is_url(location):
         return os.path.join(location, *names)
     base, mark, query = location.partition("?")
     return "/".join([base.removesuffix("/"), *names]) + mark + query
@@ -41,7 +69,7 @@ def join(location: str, *names: str) -> str:
 
 def write_atomically(location: str, data: bytes) -> None:
     """Readers see the old content or the new. An object store does that by itself."""
-    filesystem, path = fsspec.core.url_to_fs(location)
+    filesystem, path = open_filesystem(location)
     if not isinstance(filesystem, LocalFileSystem):
         filesystem.pipe_file(path, data)
         return
@@ -54,13 +82,16 @@ def write_atomically(location: str, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def run_directory(trainer: pl.Trainer) -> str:
+def run_directory(trainer: "pl.Trainer") -> str:
     """``trainer.log_dir`` as an absolute path or a URL, without that property's broadcast.
 
     Trust rank 0's answer only: on the others, a logger that numbers its versions may already count the folder
     that rank 0 made. Without such a logger, successive runs share the directory, which may not exist yet.
     """
+    from .framework import pl
+
     logger = trainer.logger
     if isinstance(logger, (pl.loggers.CSVLogger, pl.loggers.TensorBoardLogger)):
         return absolute(logger.log_dir)
-    return absolute((logger.save_dir if logger is not None else None) or trainer.default_root_dir)
+    save_dir = getattr(logger, "save_dir", None)
+    return absolute(save_dir if save_dir and isinstance(save_dir, (str, os.PathLike)) else trainer.default_root_dir)
