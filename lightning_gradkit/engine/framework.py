@@ -11,7 +11,15 @@ if TYPE_CHECKING:
 else:
     pl = import_module("lightning.pytorch" if _PACKAGE == "lightning" else _PACKAGE)
 
-__all__ = ["check_import_name", "pl"]
+__all__ = ["check_import_name", "other_import_advice", "pl"]
+
+
+def other_import_advice(module_name: str) -> str | None:
+    """What to tell the user if this module belongs to Lightning's other package."""
+    other = module_name.partition(".")[0]
+    if other == _PACKAGE or other not in _KIT_FOR:
+        return None
+    return f"the kit was imported for `{_PACKAGE}`. Use `import {_KIT_FOR[other]} as gk`"
 
 
 def check_import_name(trainer_or_module: object) -> None:
@@ -19,7 +27,5 @@ def check_import_name(trainer_or_module: object) -> None:
     packages = {cls.__module__.partition(".")[0] for cls in type(trainer_or_module).__mro__} & set(_KIT_FOR)
     if packages and _PACKAGE not in packages:
         other = packages.pop()
-        raise TypeError(
-            f"This {type(trainer_or_module).__name__} comes from `{other}`, but the kit was imported for "
-            f"`{_PACKAGE}`. Use `import {_KIT_FOR[other]} as gk`."
-        )
+        kind = type(trainer_or_module).__name__
+        raise TypeError(f"This {kind} comes from `{other}`, but {other_import_advice(other)}.")

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.compat import local_shard
-from .master_store import HALF
+from . import compat
+from .merge import HALF
 
 
 class Accumulator:
@@ -22,25 +23,33 @@ class Accumulator:
     def enter(self, window: object) -> None:
         """Drop what an interrupted accumulation has left."""
         if window != self._window:
-            self._sums, self._window = {}, window
+            self._sums = {}
+            self._window = window
 
     def clear(self) -> None:
         self._sums = {}
 
     @torch.no_grad()
     def set_aside(self, parameters: Iterable[Tensor]) -> None:
+        first: list[tuple[Tensor, Tensor]] = []
+        later: list[tuple[Tensor, Tensor]] = []
         for parameter in parameters:
             gradient = parameter.grad
-            if gradient is not None and gradient.dtype in HALF and gradient.layout is torch.strided:
-                if (total := self._sums.get(parameter)) is None:
-                    self._sums[parameter] = gradient.float()
-                else:
-                    local_shard(total).add_(local_shard(gradient))
-                parameter.grad = None
+            if gradient is None or gradient.dtype not in HALF or gradient.layout is not torch.strided:
+                continue
+            pairs = later if parameter in self._sums else first
+            if pairs is first:
+                self._sums[parameter] = torch.empty_like(gradient, dtype=torch.float32)
+            pairs.append((local_shard(self._sums[parameter]), local_shard(gradient)))
+            parameter.grad = None
+        compat.copy_all([total for total, _ in first], [gradient for _, gradient in first])
+        compat.add_all([total for total, _ in later], [gradient for _, gradient in later])
 
     @torch.no_grad()
     def put_back(self) -> None:
         self.set_aside(list(self._sums))
-        while self._sums:
-            parameter, total = self._sums.popitem()
-            parameter.grad = total.to(parameter.dtype)
+        sums = self._sums
+        self._sums = {}
+        for parameter, total in sums.items():
+            parameter.grad = torch.empty_like(total, dtype=parameter.dtype)
+        compat.copy_all([local_shard(p.grad) for p in sums], [local_shard(total) for total in sums.values()])

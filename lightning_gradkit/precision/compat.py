@@ -3,20 +3,65 @@
 Imports no Lightning, because the scaler works without it.
 """
 
+import sys
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core.compat import is_dtensor
-
-# GradScaler's two kernels have no public names.
-check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
-update_scale = torch._amp_update_scale_
+from ..core.names import without_wrappers
+from ..core.requirements import require
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+def require_plugin(feature: str, plugin: Any) -> None:
+    require(feature, plugin, "_after_closure")
+
+
+def require_masters(feature: str) -> None:
+    require(feature, torch, "_C._swap_tensor_impl", "_foreach_copy_", "_foreach_add_", "Tensor._version")
+    require(feature, nn.Module, "_apply")
+
+
+def require_scaler(scaler: torch.amp.GradScaler) -> None:
+    """What ``SyncedGradScaler`` overrides, calls and writes. A disabled scaler has none of the settings."""
+    feature = "SyncedGradScaler"
+    require(feature, torch, "_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
+    methods = ("_unscale_grads_", "_check_scale_growth_tracker", "_lazy_init_scale_growth_tracker")
+    require(feature, torch.amp.GradScaler, *methods)
+    require(feature, scaler, "_enabled", "_device")
+    if scaler.is_enabled():
+        settings = ("_growth_factor", "_backoff_factor", "_growth_interval")
+        require(feature, scaler, "_scale", "_per_optimizer_states", *settings)
+
+
+def check_and_unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """GradScaler's two kernels have no public names."""
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inverse_scale)
+
+
+def update_scale(scale: Tensor, tracker: Tensor, found_inf: Tensor, growth: float, backoff: float, every: int) -> None:
+    torch._amp_update_scale_(scale, tracker, found_inf, growth, backoff, every)
+
+
+def check_scaling_kernels(device: torch.device) -> None:
+    """Refuse a device that lacks them, as Apple's GPUs do up to torch 2.7. Only a call can tell."""
+    if device.type in ("cpu", "cuda"):
+        return
+    one = torch.ones(1, dtype=torch.float32, device=device)
+    try:
+        check_and_unscale([one.clone()], torch.zeros_like(one), one)
+        update_scale(one, torch.zeros_like(one, dtype=torch.int32), torch.zeros_like(one), 2.0, 0.5, 1)
+    except NotImplementedError as error:
+        raise RuntimeError(
+            f"torch {torch.__version__} cannot scale an fp16 loss on {device.type}. Use bf16, which needs no "
+            "scaling, or upgrade torch."
+        ) from error
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy and cast many tensors in one call, which has no public name. Its kernel wants one dtype a side."""
     batches: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
@@ -25,6 +70,26 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         batch[1].append(source)
     for batch in batches.values():
         torch._foreach_copy_(*batch)
+
+
+def add_all(targets: list[Tensor], addends: list[Tensor]) -> None:
+    """Add many tensors in one call, which has no public name."""
+    if targets:
+        torch._foreach_add_(targets, addends)
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor was written in place, other than through ``.data``. Only autograd keeps count."""
+    return tensor._version
+
+
+def asking_module() -> str:
+    """Inside ``__str__``: the name of the module that asks.
+
+    Lightning refuses a plugin without calling any hook of it, and quotes it in the error. That text is the
+    only way to give advice, and who asks is the only sign of which refusal it is.
+    """
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def swap_contents(first: Any, second: Any) -> None:
@@ -49,26 +114,32 @@ def shard_like(full: Tensor, like: Any) -> Tensor:
     return distribute_tensor(full.to(like.device), like.device_mesh, like.placements)
 
 
-def cast_module(module: nn.Module, dtype: torch.dtype) -> None:
-    """``to(dtype)`` would also drop the imaginary part of complex parameters and round torchmetrics' sums.
+def cast_module(module: nn.Module, dtype: torch.dtype, kept: Mapping[str, Tensor]) -> None:
+    """Cast to ``dtype``, but give the parameters and buffers named in ``kept`` those values, in fp32.
 
-    ``bfloat16()`` spares both, but Lightning does not notice it, and its ``dtype`` property has no setter.
+    ``to(dtype)`` would also drop the imaginary part of complex parameters and round torchmetrics' sums.
+    ``bfloat16()`` spares both, but Lightning does not notice it, and its ``dtype`` property has no setter. No
+    public call casts some tensors only.
     """
     (module.bfloat16 if dtype is torch.bfloat16 else module.half)()
+    if kept:
+        cast = dict(module.named_parameters(remove_duplicate=False))
+        cast.update(module.named_buffers(remove_duplicate=False))
+        wide = {id(t): kept[without_wrappers(name)] for name, t in cast.items() if without_wrappers(name) in kept}
+        wide.update({id(t.grad): t.grad for t in cast.values() if id(t) in wide and t.is_leaf and t.grad is not None})
+        module._apply(lambda tensor: wide[id(tensor)].float() if id(tensor) in wide else tensor)
     for child in module.modules():
         if any(cls.__name__ == "_DeviceDtypeModuleMixin" for cls in type(child).__mro__):
-            child._dtype = dtype  # type: ignore[assignment]
+            dtypes = {parameter.dtype for parameter in child.parameters() if parameter.is_floating_point()}
+            stays_wide = child is not module and dtypes == {torch.float32}
+            require("MasterWeightsPrecision", child, "_dtype")
+            child._dtype = torch.float32 if stays_wide else dtype  # type: ignore[assignment]
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """By name: FSDP2's base class was in a private module before torch 2.6."""
     names = {cls.__name__ for child in module.modules() for cls in type(child).__mro__}
     return bool(names & {"FSDPModule", "FullyShardedDataParallel"})
-
-
-def runs_local_sgd(strategy: Any) -> bool:
-    """Whether DDP runs post-local SGD, whose gradients differ by rank. Lightning keeps that to itself."""
-    return getattr(strategy, "_model_averager", None) is not None
 
 
 def run_step_hooks(plugin: Any, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -10,9 +10,22 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 
 from ..core.compat import has_step_hooks
 from ..core.optimizers import parameters_of
+from ..engine.framework import pl
 from . import compat
-from .master_store import HALF, MasterStore
+from .master_store import MasterStore
 from .masters import STORE_ATTRIBUTE, own_masters
+from .merge import HALF
+
+# Methods beside ``step`` that move the weights, and whether they read the gradients.
+_MOVING_METHODS = {
+    "eval": False,  # schedule-free optimizers switch between two points
+    "train": False,
+    "first_step": True,  # sharpness-aware ones climb and return
+    "second_step": True,
+    "sync_lookahead": False,
+    "backup_and_load_cache": False,
+    "clear_and_load_backup": False,
+}
 
 
 class MasterOptimizer:
@@ -24,7 +37,8 @@ class MasterOptimizer:
                 "With parameters_as_bucket_view=True, ZeroRedundancyOptimizer would not send the master "
                 "weights to the other ranks. Set it to False."
             )
-        self.optimizer, self.store = optimizer, store
+        self.optimizer = optimizer
+        self.store = store
         self._seen: set[Tensor] = set()
         self._direct_depth = 0
         self._adopt_new_parameters()
@@ -32,6 +46,7 @@ class MasterOptimizer:
         self._load = optimizer.load_state_dict
         self._had_own_load = "load_state_dict" in vars(optimizer)
         optimizer.load_state_dict = self._load_in_fp32  # type: ignore[method-assign]
+        self._redirect_moving_methods()
         self._hooks = []
         if has_step_hooks(optimizer):
             self._hooks.append(optimizer.register_step_pre_hook(self._before_direct_step))
@@ -71,6 +86,14 @@ class MasterOptimizer:
             return loss
 
         return run
+
+    def _redirect_moving_methods(self) -> None:
+        """For good, as the model stays in half precision: people also call ``eval()`` after ``fit``."""
+        for name, reads_gradients in _MOVING_METHODS.items():
+            method = getattr(self.optimizer, name, None)
+            if callable(method):
+                original = method.original if isinstance(method, _OnMasters) else method
+                setattr(self.optimizer, name, _OnMasters(self, original, reads_gradients))
 
     def _show(self) -> None:
         self._adopt_new_parameters()
@@ -133,3 +156,34 @@ class MasterOptimizer:
                     state[key].fill_(optimizer.defaults["initial_accumulator_value"])
                 elif type(value) is Tensor and value.device == parameter.device and torch.equal(value, parameter):
                     state[key].copy_(self.store.master(parameter).where(value != 0, 0))  # a copy of the weights
+
+
+class _OnMasters:
+    """Stands in for one of an optimizer's methods, and runs it on the masters."""
+
+    def __init__(self, tied: MasterOptimizer, original: Callable[..., Any], reads_gradients: bool) -> None:
+        self.tied = tied
+        self.original = original
+        self.reads_gradients = reads_gradients
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.tied.store.showing_masters:
+            return self.original(*args, **kwargs)
+        grad_enabled = torch.is_grad_enabled()
+        # A master that was moved in inference mode, as in trainer.test, could never be trained again.
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+            self.tied.stepping(self.reads_gradients),
+        ):
+            return self.original(*args, **kwargs)
+
+
+def redirect_wrappers(module: pl.LightningModule) -> None:
+    """What ``self.optimizers()`` returns inherits the optimizer's class, and so would miss the stand-ins."""
+    wrappers = module.optimizers()
+    for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
+        for name in _MOVING_METHODS:
+            method = getattr(wrapper.optimizer, name, None)
+            if isinstance(method, _OnMasters):
+                setattr(wrapper, name, method)

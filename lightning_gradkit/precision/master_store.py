@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from ..core.compat import is_dtensor, local_shard
-from ..core.devices import is_host
 from . import compat
-
-HALF = (torch.float16, torch.bfloat16)
+from .merge import HALF, merge_all_
 
 
 class MasterStore:
@@ -18,6 +17,8 @@ class MasterStore:
 
     The half-precision values are the truth about the model: a master only adds the digits that they lack.
     """
+
+    trained: frozenset[Tensor] = frozenset()  # the parameters that have had a gradient in a step
 
     def __init__(self) -> None:
         self._twins: dict[Tensor, Tensor] = {}
@@ -50,6 +51,7 @@ class MasterStore:
 
     def keep_only(self, parameters: Iterable[Tensor]) -> None:
         self._twins = {parameter: self._twins[parameter] for parameter in parameters if parameter in self._twins}
+        self.trained = frozenset(parameter for parameter in self.trained if parameter in self._twins)
 
     def move(self, parameter: Tensor, device: torch.device) -> None:
         if (twin := self._twins[parameter]).device != device:
@@ -76,15 +78,16 @@ class MasterStore:
 
         Only the values can tell: an edit through ``.data`` leaves no other trace.
         """
-        for parameter in parameters:
-            if parameter not in self._is_swapped:
-                merge_(local_shard(self._twins[parameter]), local_shard(parameter))
+        unswapped = (parameter for parameter in parameters if parameter not in self._is_swapped)
+        merge_all_((local_shard(self._twins[parameter]), local_shard(parameter)) for parameter in unswapped)
 
     @torch.no_grad()
     def copy_to_parameters(self, parameters: Iterable[Tensor]) -> None:
         known = [parameter for parameter in parameters if parameter in self._twins]
-        halves, masters = ([local_shard(side(p)) for p in known] for side in (self.half, self.master))
-        compat.copy_all(halves, masters)
+        halves = [self.half(parameter) for parameter in known]
+        # Through .data, or a frozen parameter would count as written on every step.
+        targets = [local_shard(half if half.requires_grad else half.data) for half in halves]
+        compat.copy_all(targets, [local_shard(self.master(parameter)) for parameter in known])
 
     def swap_in(self, parameters: Iterable[Tensor], with_gradients: bool, with_edits: bool = True) -> None:
         """Make the Parameter objects show their masters, and fp32 copies of their gradients."""
@@ -96,16 +99,22 @@ class MasterStore:
         torch.set_default_dtype(torch.float32)  # manual optimization steps inside the forward context
         for parameter, gradient in zip(found, gradients, strict=True):
             twin = self._twins[parameter]
-            twin.requires_grad, twin.grad = parameter.requires_grad, gradient
+            twin.requires_grad = parameter.requires_grad
+            twin.grad = gradient
             compat.swap_contents(parameter, twin)
             self._swapped.append(parameter)
             self._had_gradient.append(gradient is not None)
         self._is_swapped = set(found)
+        if len(self.trained) < len(self._twins):
+            self.trained = self.trained.union(compress(found, self._had_gradient))
 
     def swap_out(self, copy: bool) -> None:
         """Undo ``swap_in``. A gradient that was dropped meanwhile stays dropped."""
-        swapped, had_gradient = self._swapped, self._had_gradient
-        self._swapped, self._had_gradient, self._is_swapped = [], [], set()
+        swapped = self._swapped
+        had_gradient = self._had_gradient
+        self._swapped = []
+        self._had_gradient = []
+        self._is_swapped = set()
         if self._outer_dtype is not None:
             torch.set_default_dtype(self._outer_dtype)
             self._outer_dtype = None
@@ -114,7 +123,8 @@ class MasterStore:
             compat.swap_contents(parameter, twin)
             if had and twin.grad is None:
                 parameter.grad = None
-            parameter.requires_grad, twin.grad = twin.requires_grad, None
+            parameter.requires_grad = twin.requires_grad
+            twin.grad = None
         if copy:
             self.copy_to_parameters(swapped)
 
@@ -132,30 +142,17 @@ class MasterStore:
             self.swap_out(copy=stepping)
 
 
-def merge_(master: Tensor, values: Tensor) -> None:
-    """Overwrite the entries of ``master`` that no longer round to ``values``."""
-    values = values.detach().to(master.device)
-    rounded = master.to(values.dtype)
-    if not (is_host(master.device) and _same_bits(rounded, values)):
-        torch.where(rounded == values, master, values, out=master)
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    # torch.equal compares one entry at a time, so four at once are four times as fast.
-    wide = first.numel() > 0 and first.numel() % 4 == 0 and second.storage_offset() % 4 == 0
-    if wide and first.is_contiguous() and second.is_contiguous():
-        first, second = first.view(-1).view(torch.int64), second.view(-1).view(torch.int64)
-    return torch.equal(first, second)
-
-
 @torch.no_grad()
 def _widen(gradients: list[Tensor | None]) -> list[Tensor | None]:
-    result, targets, sources = list(gradients), [], []
+    result = list(gradients)
+    targets = []
+    sources = []
     for position, gradient in enumerate(gradients):
         if gradient is None:
             continue
         if gradient.layout is torch.strided and not is_dtensor(gradient):
-            result[position] = wide = torch.empty_like(gradient, dtype=torch.float32)
+            wide = torch.empty_like(gradient, dtype=torch.float32)
+            result[position] = wide
             targets.append(wide)
             sources.append(gradient)
         else:

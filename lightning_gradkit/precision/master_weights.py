@@ -1,6 +1,6 @@
 """Half-precision weights that learn like fp32 ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,12 +17,19 @@ from ..core.names import without_wrappers
 from ..core.optimizers import parameters_of
 from ..engine import compat
 from ..engine.framework import pl
+from ..engine.member import Member
 from . import compat as compat_precision
 from .accumulation import Accumulator
+from .kept import kept_tensors, named_tensors, place_borders
+from .master_callback import MasterCallback
 from .master_optimizer import MasterOptimizer
-from .master_store import HALF, MasterStore, merge_
+from .master_store import MasterStore
 from .masters import MASTERS_VERSION, find_masters, masters_by_name
+from .merge import HALF, merge_
+from .rounding import warn_of_rounded_frequencies
 from .scaling import ScaledPrecision, choose_scaler
+
+_FIRST_SCALE = 2.0**15  # the usual 2**16 overflows on an fp16 loss
 
 
 class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type: ignore[misc]
@@ -39,27 +46,39 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
     Args:
         precision: "bf16-true", or "16-true", which adds loss scaling.
         scaler: For "16-true", a ``SyncedGradScaler`` with other settings.
+        keep_fp32: Names or patterns of submodules, parameters and buffers that are not cast, such as a moving
+            average or rotary frequencies. A kept submodule widens its inputs and narrows its outputs.
 
     Example::
 
         Trainer(plugins=[MasterWeightsPrecision("bf16-true")])
     """
 
-    def __init__(self, precision: str = "bf16-true", *, scaler: torch.amp.GradScaler | None = None) -> None:
+    keep_fp32: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        precision: str = "bf16-true",
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        keep_fp32: str | Sequence[str] | None = None,
+    ) -> None:
         precision = arguments.choice("precision", precision, ("bf16-true", "16-true"))
         pl.plugins.HalfPrecision.__init__(self, precision)  # type: ignore[arg-type]
         self._dtype = torch.bfloat16 if precision == "bf16-true" else torch.float16
-        self.scaler = choose_scaler(precision, scaler, init_scale=2.0**15)  # 2**16 overflows on an fp16 loss
-        self._store, self._accumulator = MasterStore(), Accumulator()
+        self.scaler = choose_scaler(precision, scaler, init_scale=_FIRST_SCALE)
+        self.keep_fp32 = arguments.patterns("keep_fp32", keep_fp32)
+        self._store = MasterStore()
+        self._accumulator = Accumulator()
         self._optimizers: dict[Optimizer, MasterOptimizer] = {}
         self._module: nn.Module = nn.Module()
 
-    def __str__(self) -> str:
-        # FSDPStrategy refuses the plugin before any of its hooks runs, and quotes it in the error.
-        return (
-            f"{type(self).__name__}({self.precision!r}) [FSDPStrategy keeps fp32 shards itself: there, use "
-            f"Trainer(precision={self.precision.replace('true', 'mixed')!r}) in its place]"
-        )
+    def _advice_for_fsdp(self) -> str:
+        mixed = self.precision.replace("true", "mixed")
+        return f"FSDPStrategy keeps fp32 shards itself: there, use Trainer(precision={mixed!r}) in its place"
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [*super().kit_parts(trainer), MasterCallback(self._store)]
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         """Modules are built, and checkpoints loaded, in fp32. The cast comes after."""
@@ -73,14 +92,22 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
                 "add SyncedMixedPrecision to scale the loss."
             )
         self.attach(module)
-        self._module, store = module, self._store
-        store.keep_only(module.parameters())
+        compat_precision.require_masters(type(self).__name__)
+        self._module = module
+        store = self._store
+        kept = kept_tensors(module, self.keep_fp32)
+        kept_values = {name: self._widest(tensor) for name, tensor in kept.items()}
+        to_cast = {name: tensor for name, tensor in named_tensors(module) if name not in kept}
+        warn_of_rounded_frequencies({n: t for n, t in to_cast.items() if not t.requires_grad}, self._dtype)
+        store.keep_only(to_cast.values())
         originals = {
             name: parameter.detach()
             for name, parameter in module.named_parameters()
-            if not is_lazy(parameter) and parameter.is_floating_point() and parameter.dtype != self._dtype
+            if without_wrappers(name) in to_cast and not is_lazy(parameter) and parameter.dtype != self._dtype
         }
-        compat_precision.cast_module(module, self._dtype)
+        del to_cast
+        compat_precision.cast_module(module, self._dtype, kept_values)
+        place_borders(module, self.keep_fp32)
         for name, parameter in module.named_parameters():
             if name not in originals:
                 continue
@@ -92,6 +119,14 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
                     continue
             store.put(parameter, original)
         return module
+
+    def _widest(self, tensor: Tensor) -> Tensor:
+        """The tensor's values, with the digits of its master if an earlier fit has left one."""
+        if tensor not in self._store or not self._store.is_current(tensor):
+            return tensor.data
+        master = self._store.master(tensor).detach().to(tensor.device)
+        merge_(local_shard(master), local_shard(tensor))
+        return master
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
@@ -145,10 +180,15 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
             with tied.stepping(with_gradients=not model.automatic_optimization):
                 return super().optimizer_step(optimizer, model, tied.in_half(backward), **kwargs)
         loss = backward()
-        with tied.stepping():
-            if self._active is None:
+        if self._active is None:
+            with tied.stepping():
                 return super().optimizer_step(optimizer, model, lambda: loss, **kwargs)
-            return self.scaled_step(optimizer, model, loss, **kwargs)
+        self._scale_shared_gradients_again(optimizer)
+        with tied.stepping():
+            result = self.scaled_step(optimizer, model, loss, **kwargs)
+        if not model.automatic_optimization:  # of the half-precision gradients, only copies were unscaled
+            self._unscaled = self._unscaled.union(p for p in parameters_of(optimizer) if p.dtype not in HALF)
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         """The live masters (of a DTensor, the local shard) and the scale. It runs no collective.
@@ -156,7 +196,9 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
         Edits to the parameters are not merged in, because they may be undone, as a swap with an average is.
         They are in the module's own state, and are merged after loading.
         """
-        masters, aliases, first_names = {}, {}, {}  # type: ignore[var-annotated]
+        masters = {}
+        aliases = {}
+        first_names: dict[Tensor, str] = {}
         for name, parameter in self._named_masters().items():
             if first_names.setdefault(parameter, name) != name:
                 aliases[name] = first_names[parameter]
@@ -171,15 +213,19 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
         self._load_scale(state_dict)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Only rank 0's state is written, so DTensors are gathered."""
+        """Only rank 0's state is written, so DTensors are gathered. A sharded save is a collective in any case."""
         super().on_save_checkpoint(checkpoint)
         state = checkpoint[type(self).__qualname__]
         state["local_shards"] = False
         for name, parameter in self._named_masters().items():
-            if is_dtensor(parameter) and name in state["masters"]:
-                master: Any = self._store.master(parameter).detach()
+            if name not in state["masters"]:
+                continue
+            master: Any = self._store.master(parameter).detach()
+            if is_dtensor(parameter):
                 full = master.to(master.device_mesh.device_type).full_tensor()
                 state["masters"][name] = full.cpu() if self._trainer.is_global_zero else None
+            elif self._trainer.is_global_zero:
+                state["masters"][name] = master.cpu()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -199,12 +245,14 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
             values = masters.get(without_wrappers(name))
             if values is None or parameter in done or is_lazy(parameter):
                 continue
+            if is_dtensor(parameter) and not local_shards and not is_dtensor(values):
+                values = compat_precision.shard_like(values, parameter)
             if parameter not in self._store:
+                if parameter.dtype == values.dtype == torch.float32:
+                    _restore_digits(local_shard(parameter), local_shard(values), self._dtype)
                 if parameter.dtype not in HALF or values.dtype == parameter.dtype:
                     continue
                 self._store.put(parameter, parameter)
-            if is_dtensor(parameter) and not local_shards and not is_dtensor(values):
-                values = compat_precision.shard_like(values, parameter)
             master = local_shard(self._store.master(parameter))
             if master.shape == local_shard(values).shape:  # if not, an on_load_checkpoint hook resized the layer
                 master.copy_(local_shard(values))
@@ -239,3 +287,10 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
             merge_(master.copy_(values), parameter)
             if not parameter.requires_grad:
                 self._store.move(parameter, torch.device("cpu"))
+
+
+def _restore_digits(kept: Tensor, master: Tensor, dtype: torch.dtype) -> None:
+    """A parameter that is now kept in fp32 was saved rounded, beside its master."""
+    master = master.to(kept.device)
+    if kept.shape == master.shape:
+        kept.copy_(master.where(master.to(dtype) == kept, kept))

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,8 +12,9 @@ from torch.optim import Optimizer
 from ..core.compat import local_shard
 from ..core.names import without_wrappers
 from ..core.optimizers import parameters_of
+from ..engine import paths
 from . import compat
-from .master_store import HALF, merge_
+from .merge import HALF, merge_
 
 STORE_ATTRIBUTE = "_gradkit_masters"  # on each optimizer that MasterWeightsPrecision has served
 MASTERS_VERSION = 1
@@ -39,7 +39,8 @@ def update_master_weights(optimizer: Optimizer) -> None:
 
 def own_masters(optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
     """The local parameters and masters of an optimizer that keeps its own, as Apex's FusedAdam does."""
-    parameters, masters = [], []
+    parameters = []
+    masters = []
     if getattr(optimizer, "master_weights", False):
         # Some build their masters in the first step, and none builds them for a group added later.
         for group, twins in zip(
@@ -69,7 +70,7 @@ def fp32_state_dict(checkpoint: Mapping[str, Any] | str | os.PathLike[str]) -> d
 
         model.load_state_dict(fp32_state_dict("last.ckpt"))
     """
-    loaded = checkpoint if isinstance(checkpoint, Mapping) else _read(os.fspath(checkpoint))
+    loaded = checkpoint if isinstance(checkpoint, Mapping) else _read(paths.absolute(checkpoint))
     if "state_dict" not in loaded:
         raise ValueError("This is no Lightning checkpoint: it has no 'state_dict'. Pass the whole checkpoint.")
     weights = loaded["state_dict"]
@@ -112,7 +113,7 @@ def masters_by_name(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _read(path: str) -> Mapping[str, Any]:
-    files, inner = fsspec.core.url_to_fs(path)
+    files, inner = paths.open_filesystem(path)
     if files.isdir(inner):
         return _read_distributed(path)
     with files.open(inner, "rb") as file:
@@ -123,9 +124,10 @@ def _read_distributed(directory: str) -> Mapping[str, Any]:
     """ModelParallelStrategy writes the weights as shards, and everything else into one file beside them."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    directory = os.path.expanduser(directory)
-    if not os.path.isfile(rest := os.path.join(directory, "meta.pt")):
+    rest = paths.join(directory, "meta.pt")
+    if not os.path.isfile(rest):
         raise ValueError(f"{directory} is a directory, but no distributed checkpoint on a local disk.")
     with tempfile.TemporaryDirectory() as scratch:
-        dcp_to_torch_save(directory, joined := os.path.join(scratch, "joined.pt"))
+        joined = paths.join(scratch, "joined.pt")
+        dcp_to_torch_save(directory, joined)
         return {**_read(rest), **_read(joined)}

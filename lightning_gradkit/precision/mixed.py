@@ -58,7 +58,3 @@ class SyncedMixedPrecision(AutocastPrecision, pl.plugins.MixedPrecision):  # typ
     ) -> None:
         pl.plugins.MixedPrecision.__init__(self, "bf16-mixed", "cpu")  # so that it builds no scaler
         self.configure(precision, device, scaler)
-
-    def __str__(self) -> str:
-        # FSDPStrategy refuses the plugin before any of its hooks runs, and quotes it in the error.
-        return f"{type(self).__name__}({self.precision!r}) [with FSDPStrategy, use SyncedFSDPPrecision]"

@@ -7,10 +7,10 @@ from torch.optim import Optimizer
 
 from ..core.compat import is_dtensor
 from ..core.optimizers import parameters_of
+from ..engine import compat
 from ..engine.callback import KitCallback
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
-from . import compat
 
 
 class Replicas:
@@ -41,7 +41,7 @@ def _averaged_parameters(trainer: pl.Trainer) -> set[Tensor]:
         not isinstance(model, DistributedDataParallel)
         or model.parameters_to_ignore
         or dist.get_world_size(model.process_group) != trainer.world_size
-        or compat.runs_local_sgd(trainer.strategy)
+        or compat.runs_local_sgd(trainer)
         or any(map(is_dtensor, model.parameters()))
         or any(getattr(callback, "rank_local", None) for callback in members_of(trainer, KitCallback))
     ):

@@ -74,7 +74,9 @@ class SyncedGradScaler(torch.amp.GradScaler):
         self._extend(process_group, min_scale, patience)
 
     def _extend(self, group: dist.ProcessGroup | None, min_scale: float | None = None, patience: int = 10) -> None:
-        self.process_group, self.patience = group, patience
+        compat.require_scaler(self)
+        self.process_group = group
+        self.patience = patience
         self.min_scale = min(1.0, self.get_scale()) if min_scale is None else min_scale
         self._ranks_agree = False  # set by a plugin that knows the gradients to be equal on all ranks
         self._overflows: Tensor | int = 0  # optimizer steps skipped so far
@@ -108,7 +110,8 @@ class SyncedGradScaler(torch.amp.GradScaler):
             return
         scale, tracker = self._check_scale_growth_tracker("update")
         self._retire(OptState.UNSCALED, OptState.STEPPED)
-        overflows, self._retired = self._retired, None
+        overflows = self._retired
+        self._retired = None
         self._per_optimizer_states.clear()
         if overflows is not None:
             self._overflows = overflows.long() + self._overflows
@@ -144,7 +147,8 @@ class SyncedGradScaler(torch.amp.GradScaler):
                 'or use MasterWeightsPrecision("16-true").'
             )
         for batch in batches:
-            device, gradients = batch[0].device, as_real(batch) if batch[0].is_complex() else batch
+            device = batch[0].device
+            gradients = as_real(batch) if batch[0].is_complex() else batch
             if device == found_inf.device:
                 compat.check_and_unscale(gradients, found_inf, inv_scale)
             else:
@@ -154,6 +158,10 @@ class SyncedGradScaler(torch.amp.GradScaler):
         if not self._ranks_agree and self._has_peers():
             dist.all_reduce(found_inf, dist.ReduceOp.MAX, group=self.process_group)
         return {found_inf.device: found_inf}
+
+    def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
+        compat.check_scaling_kernels(dev)
+        super()._lazy_init_scale_growth_tracker(dev)
 
     def _has_peers(self) -> bool:
         return dist.is_available() and dist.is_initialized() and dist.get_world_size(self.process_group) > 1

@@ -15,7 +15,7 @@ from ..core.optimizers import parameters_of
 from ..engine import compat
 from ..engine.callback import KitCallback, check_state_version
 from ..engine.coordinator import join
-from ..engine.framework import check_import_name, pl
+from ..engine.framework import check_import_name, other_import_advice, pl
 from ..engine.member import Member, Metrics
 from . import compat as compat_precision
 from .replicas import Replicas
@@ -51,6 +51,19 @@ class ScaledPrecision(pl.plugins.Precision):
     _stepped: frozenset[Tensor] | None = None
     _unscaled: frozenset[Tensor] = frozenset()
 
+    def __str__(self) -> str:
+        """With advice, where Lightning quotes the plugin to refuse it."""
+        text = f"{type(self).__name__}({self.precision!r})"
+        asker = compat_precision.asking_module()
+        if (advice := other_import_advice(asker)) is not None:
+            return f"{text} [{advice}]"
+        if asker.endswith("strategies.fsdp"):
+            return f"{text} [{self._advice_for_fsdp()}]"
+        return text
+
+    def _advice_for_fsdp(self) -> str:
+        return "with FSDPStrategy, use SyncedFSDPPrecision"
+
     @property
     def _active(self) -> SyncedGradScaler | None:
         return self.scaler if self.scaler is not None and self.scaler.is_enabled() else None
@@ -60,16 +73,23 @@ class ScaledPrecision(pl.plugins.Precision):
         check_import_name(module)
         if not isinstance(module, pl.LightningModule):
             raise TypeError(f"{type(self).__name__} is for a Trainer. Elsewhere, use SyncedGradScaler.")
-        self._trainer = trainer = module.trainer
+        compat_precision.require_plugin(type(self).__name__, self)
+        trainer = module.trainer
+        self._trainer = trainer
         if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError(
                 f"DeepSpeed scales the loss and keeps master weights itself. Remove {type(self).__name__} "
                 f"and pass Trainer(precision={self.precision!r})."
             )
-        if (scaler := self._active) is not None and trainer.state.fn == "fit":
+        if trainer.state.fn != "fit":
+            return trainer
+        if (scaler := self._active) is not None:
+            compat_precision.check_scaling_kernels(trainer.strategy.root_device)
             scaler._device = trainer.strategy.root_device.type
             if trainer.global_step == 0:
-                scaler._overflows = scaler._stuck = 0
+                scaler._overflows = 0
+                scaler._stuck = 0
+        if self.kit_parts(trainer):
             join(trainer)
         return trainer
 
@@ -87,7 +107,9 @@ class ScaledPrecision(pl.plugins.Precision):
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        self._replicas, self._stepped, self._unscaled = None, None, frozenset()
+        self._replicas = None
+        self._stepped = None
+        self._unscaled = frozenset()
         if (scaler := self._active) is not None:
             scaler._abandon_step()
             scaler._ranks_agree = False
@@ -136,7 +158,9 @@ class ScaledPrecision(pl.plugins.Precision):
 
     def finish_batch(self, trainer: pl.Trainer) -> None:
         """Under manual optimization, change the scale once for all the steps of the batch."""
-        stepped, self._stepped, self._unscaled = self._stepped, None, frozenset()
+        stepped = self._stepped
+        self._stepped = None
+        self._unscaled = frozenset()
         if (scaler := self._active) is None or stepped is None or (scale := compat.loss_scale(scaler)) is None:
             return
         before = scale.clone()
@@ -160,7 +184,8 @@ class ScaledPrecision(pl.plugins.Precision):
             return
         if isinstance(optimizer, pl.core.optimizer.LightningOptimizer):
             optimizer = optimizer.optimizer
-        scaler, scaled = self._active, False
+        scaler = self._active
+        scaled = False
         if scaler is not None:
             scaler._retire(OptState.STEPPED)
             scaled = not compat.is_unscaled(scaler, optimizer)
@@ -207,7 +232,8 @@ class ScaledPrecision(pl.plugins.Precision):
     def _load_scale(self, state: dict[str, Any]) -> None:
         if (scaler := self._active) is not None and "scale" in state:
             scaler.load_state_dict(state)
-            scaler._overflows, scaler._stuck = state.get("overflows", 0), state.get("overflows_at_floor", 0)
+            scaler._overflows = state.get("overflows", 0)
+            scaler._stuck = state.get("overflows_at_floor", 0)
 
 
 class _ScaleMonitor(KitCallback):

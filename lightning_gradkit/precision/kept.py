@@ -1,0 +1,139 @@
+"""The parts of a half-precision model that stay in fp32, and the casts at their borders."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from ..core.names import matches, short_list, without_wrappers
+from .merge import HALF
+
+_BORDER_ATTRIBUTE = "_gradkit_fp32_border"
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The floating-point parameters and buffers, tied ones under each of their names."""
+    named = chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
+    return ((without_wrappers(name), tensor) for name, tensor in named if tensor.is_floating_point())
+
+
+def kept_tensors(root: nn.Module, patterns: Sequence[str]) -> dict[str, Tensor]:
+    """By name. A tied tensor is kept under all its names if a pattern gives one of them."""
+    named = dict(named_tensors(root))
+    known = [*named, *(without_wrappers(name) for name, _ in root.named_modules(remove_duplicate=False) if name)]
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in known):
+            similar = [name for name in known if matches(name, [f"*.{pattern}"])]
+            hint = f"Write '*.{pattern}' for {short_list(similar)}"
+            raise ValueError(
+                f"keep_fp32={pattern!r} matches no submodule, parameter or floating-point buffer. "
+                f"{hint if similar else f'Their names look like: {short_list(known)}'}."
+            )
+    chosen = {tensor for name, tensor in named.items() if matches(name, patterns)}
+    return {name: tensor for name, tensor in named.items() if tensor in chosen}
+
+
+def place_borders(root: nn.Module, patterns: Sequence[str]) -> None:
+    """Let each fp32 submodule be called from the half-precision ones. Call it after the cast.
+
+    The hooks last as long as the cast does, so the model also runs after ``fit``.
+    """
+    for module in root.modules():
+        if (border := vars(module).pop(_BORDER_ATTRIBUTE, None)) is not None:
+            border.remove()
+    if patterns:
+        halves = (parameter for parameter in root.parameters() if parameter.dtype in HALF)
+        _place_below(root, "", patterns, min(halves, key=lambda parameter: parameter.data.numel(), default=None))
+
+
+def _place_below(
+    parent: nn.Module, path: str, patterns: Sequence[str], witness: Tensor | None, inside: bool = False
+) -> None:
+    for child_name, module in parent.named_children():
+        name = f"{path}{child_name}"
+        is_kept = matches(without_wrappers(name), patterns) or _has_only_fp32_parameters(module)
+        is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, torch.jit.ScriptModule)
+        # An inner module needs a border too: a method other than forward may call it.
+        needs_border = is_kept and is_callable and not (inside and _first_tensor(module) is None)
+        if needs_border and _BORDER_ATTRIBUTE not in vars(module):
+            vars(module)[_BORDER_ATTRIBUTE] = _Border(module, None if inside else witness)
+        _place_below(module, f"{name}.", patterns, witness, inside or needs_border)
+
+
+def _has_only_fp32_parameters(module: nn.Module) -> bool:
+    return {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()} == {torch.float32}
+
+
+def _first_tensor(module: nn.Module) -> Tensor | None:
+    return next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
+
+
+class _Border:
+    """Widens a module's half-precision inputs, and narrows its outputs again. A caller in fp32 gets fp32.
+
+    Args:
+        module: The module to hook.
+        witness: A parameter outside, whose dtype the outputs take if no input is floating-point, as with an
+            embedding. It follows a later ``model.float()``. None for a module inside another kept one.
+    """
+
+    def __init__(self, module: nn.Module, witness: Tensor | None) -> None:
+        self._witness = witness
+        self._open_calls: list[tuple[torch.dtype | None, torch.dtype]] = []  # the caller's dtype, and the default
+        self._handles = [
+            module.register_forward_pre_hook(self._enter, with_kwargs=True),
+            module.register_forward_hook(self._leave, always_call=True),
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        callers_dtype = self._callers_dtype(module, [*args, *kwargs.values()])
+        self._open_calls.append((callers_dtype, torch.get_default_dtype()))
+        if callers_dtype is None:
+            return args, kwargs
+        if not torch.compiler.is_compiling():  # a compiled graph cannot change the default dtype
+            torch.set_default_dtype(torch.float32)
+        widened = {name: _cast(value, HALF, torch.float32) for name, value in kwargs.items()}
+        return tuple(_cast(value, HALF, torch.float32) for value in args), widened
+
+    def _leave(self, module: nn.Module, args: tuple, output: Any) -> Any:
+        if not self._open_calls:  # an earlier hook has raised
+            return output
+        callers_dtype, default_dtype = self._open_calls.pop()
+        if callers_dtype is None:
+            return output
+        if not torch.compiler.is_compiling():
+            torch.set_default_dtype(default_dtype)
+        return _cast(output, (torch.float32,), callers_dtype)
+
+    def _callers_dtype(self, module: nn.Module, inputs: list[Any]) -> torch.dtype | None:
+        """The half precision in which the caller works. None if nothing is to be cast."""
+        own = _first_tensor(module)
+        if own is not None and own.dtype != torch.float32:  # the whole model has been cast since
+            return None
+        dtypes = [dtype for value in inputs for dtype in _floating_dtypes(value)]
+        if not dtypes and self._witness is not None:
+            dtypes = [self._witness.dtype]
+        return next((dtype for dtype in dtypes if dtype in HALF), None)
+
+
+def _floating_dtypes(value: Any) -> list[torch.dtype]:
+    tensors = [value] if isinstance(value, Tensor) else []
+    if not tensors:
+        apply_to_collection(value, Tensor, tensors.append, allow_frozen=True)
+    return [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+
+
+def _cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
+    """A container with nothing to cast stays the same object, which the module may fill."""
+    if not any(dtype in sources for dtype in _floating_dtypes(value)):
+        return value
+    if isinstance(value, Tensor):
+        return value.to(target)
+    return apply_to_collection(value, Tensor, _cast, sources, target, allow_frozen=True)

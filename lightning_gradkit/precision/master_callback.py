@@ -1,0 +1,38 @@
+"""What MasterWeightsPrecision needs from the training loop."""
+
+from typing import Any
+
+from ..engine import compat
+from ..engine.callback import KitCallback
+from ..engine.framework import pl
+from ..engine.member import Metrics
+from .master_optimizer import redirect_wrappers
+from .master_store import MasterStore
+from .rounding import FrozenUpdates
+
+
+class MasterCallback(KitCallback):
+    """Ties Lightning's optimizer wrappers to the masters, and warns of updates that bypass them."""
+
+    def __init__(self, store: MasterStore) -> None:
+        super().__init__()
+        self.store = store
+        self._updates = FrozenUpdates()
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        redirect_wrappers(pl_module)
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.is_global_zero and not compat.is_accumulating(trainer):
+            self._updates.count_step(trainer, self.store.trained)
+
+    def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        """A row waits for the device anyway."""
+        if not trainer.interrupted:
+            self._updates.warn(trainer.lightning_module, self.store.trained)
+        return {}
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._updates.finish(trainer, self.store.trained)
