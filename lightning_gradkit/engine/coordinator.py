@@ -16,6 +16,7 @@ from .collectives import has_ranks, host_group
 from .framework import check_import_name, pl
 from .gradient_pass import GradientPass
 from .incidents import Announcer
+from .meetings import Meetings, Stage
 from .member import Member
 from .pass_member import PassMember
 from .patches import wrap
@@ -29,6 +30,12 @@ _running: "WeakKeyDictionary[pl.Trainer, Coordinator]" = WeakKeyDictionary()
 def coordinator_of(trainer: pl.Trainer) -> "Coordinator | None":
     """From the first kit callback's ``setup`` until the run is over."""
     return _running.get(trainer)
+
+
+def meetings_of(trainer: pl.Trainer) -> Meetings | None:
+    """None on one rank."""
+    coordinator = coordinator_of(trainer)
+    return None if coordinator is None else coordinator.meetings
 
 
 def callbacks_of(trainer: pl.Trainer, kind: type[_Kind]) -> list[_Kind]:
@@ -82,6 +89,7 @@ class Coordinator(pl.Callback):
         self.rows = Rows(self.members)
         self.announcer = Announcer()
         self.gradients: GradientPass | None = None
+        self.meetings: Meetings | None = None
         self.preempted = False
         self.has_begun = False
         self._stage: str | None = None
@@ -104,6 +112,7 @@ class Coordinator(pl.Callback):
         compat.list_while_restoring(self.undo, trainer, self._parts)
         if has_ranks(trainer):
             host_group(compat.collective_timeout(trainer))
+            self.meetings = Meetings(trainer, self.undo)
         for member in self.members:
             member.undo = self.undo
             member.attach(trainer, trainer.lightning_module)
@@ -164,6 +173,7 @@ class Coordinator(pl.Callback):
             vars(member).pop("undo", None)
         self.members.clear()
         self.gradients = None
+        self.meetings = None
         self._exception = None
         self._parts = self._enlisted
         self._hooks = parts.hook_table([])
@@ -234,11 +244,11 @@ class Coordinator(pl.Callback):
         self._forward("on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.rows.flush_watched(trainer)
+        self.rows.flush_watched(trainer, self.meetings, Stage.VALIDATION_START)
         self._forward("on_validation_epoch_start", trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.rows.flush_watched(trainer)
+        self.rows.flush_watched(trainer, self.meetings, Stage.EPOCH_END)
         self._forward("on_train_epoch_end", trainer, pl_module)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.devices import read_scalars
 from . import compat
 from .framework import pl
+from .meetings import Meetings, Stage, watchers_of
 from .member import Member, Metrics
 from .outages import tolerate_outage
 
@@ -29,13 +30,21 @@ class Rows:
         self._unreported.update(dict.fromkeys(map(id, members), now))
 
     def flush_due(self, trainer: pl.Trainer) -> None:
-        self.flush(trainer, [member for member in self._members if member.is_log_step(trainer)], across_ranks=True)
+        """At the end of a batch. All ranks reach a log step, as it follows an optimizer step."""
+        done = compat.logger_step(trainer) + 1
+        due = [each for each in self._members if (interval := each.log_interval(trainer)) > 0 and done % interval == 0]
+        if due and not compat.is_accumulating(trainer):
+            self.flush(trainer, due, across_ranks=True)
 
-    def flush_watched(self, trainer: pl.Trainer) -> None:
-        """Between two rows, EarlyStopping, ModelCheckpoint and ReduceLROnPlateau would find no value or a stale one."""
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
-        keys = [key for watcher in watchers if isinstance(key := getattr(watcher, "monitor", None), str)]
-        self.flush(trainer, [member for member in self._members if any(map(member.logs, keys))], across_ranks=True)
+    def flush_watched(self, trainer: pl.Trainer, meetings: Meetings | None, stage: Stage) -> None:
+        """Between two rows, EarlyStopping, ModelCheckpoint and ReduceLROnPlateau would find no value or a stale one.
+
+        A rank's validations and epochs are its own, so the row is written only if all ranks are here.
+        """
+        keys = [key for watcher in watchers_of(trainer) if isinstance(key := getattr(watcher, "monitor", None), str)]
+        watched = [member for member in self._members if any(map(member.logs, keys))]
+        if watched and not trainer.sanity_checking and (meetings is None or meetings.everyone_comes(stage)):
+            self.flush(trainer, watched, across_ranks=True)
 
     def flush(self, trainer: pl.Trainer, members: Iterable[Member], across_ranks: bool) -> None:
         metrics: dict[str, Tensor | float] = {}

@@ -1,12 +1,13 @@
 """The private accesses of the run-health callbacks, each with its reason."""
 
-import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..core.requirements import require
 from ..engine.framework import pl
 from ..engine.patches import shadow
 
@@ -21,13 +22,16 @@ def _in_turn(first: _Hook, second: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def watch_checkpoints(trainer: pl.Trainer, begin: _Hook, undo: ExitStack) -> None:
+def watch_checkpoints(feature: str, trainer: pl.Trainer, begin: _Hook, undo: ExitStack) -> None:
     """Call ``begin`` before each checkpoint is put together. ``on_save_checkpoint`` misses those of weights only."""
+    require(feature, trainer, "_checkpoint_connector.dump_checkpoint")
     connector = trainer._checkpoint_connector
     shadow(undo, connector, "dump_checkpoint", _in_turn(begin, connector.dump_checkpoint))
 
 
-def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opened: _Hook, undo: ExitStack) -> None:
+def watch_training_loader(
+    feature: str, trainer: pl.Trainer, enter: _Hook, leave: _Hook, opened: _Hook, undo: ExitStack
+) -> None:
     """Call ``enter`` and ``leave`` round all work of the training loader. The calls can nest.
 
     ``opened`` follows the opening of each epoch.
@@ -36,9 +40,9 @@ def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opene
     loop tells its profiler about each ``next``, and makes each later epoch's iterator in ``on_run_start``.
     """
     loop = trainer.fit_loop.epoch_loop
+    require(feature, loop, "on_run_start", "_on_before_fetch", "_on_after_fetch")
     start_epoch = loop.on_run_start
 
-    @functools.wraps(start_epoch)
     def timed_start(*args: Any, **kwargs: Any) -> None:
         enter()
         try:
@@ -52,12 +56,52 @@ def watch_training_loader(trainer: pl.Trainer, enter: _Hook, leave: _Hook, opene
     shadow(undo, loop, "on_run_start", timed_start)
 
 
-def checkpoint_is_due(trainer: pl.Trainer) -> bool:
-    """Whether a ModelCheckpoint saves by step count after this batch. Its interval has no public name."""
-    intervals = (getattr(callback, "_every_n_train_steps", 0) for callback in trainer.checkpoint_callbacks)
-    return any(interval and trainer.global_step % interval == 0 for interval in intervals)
+def watch_empty_validations(feature: str, trainer: pl.Trainer, passed_over: _Hook, undo: ExitStack) -> None:
+    """Call ``passed_over`` where this rank's validation has no batch. Lightning then calls no hook at all."""
+    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    require(feature, type(loop), "run", "skip")
+    run = loop.run
+
+    def run_and_tell(*args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        if loop.skip:
+            passed_over()
+        return result
+
+    shadow(undo, loop, "run", run_and_tell)
+
+
+def require_logged_values(feature: str, trainer: pl.Trainer) -> None:
+    require(feature, type(trainer), "_results")
+
+
+def logged_so_far(trainer: pl.Trainer, hook: str) -> dict[str, Tensor]:
+    """After a loop's first batch: copies of what ``hook`` gave to ``self.log``.
+
+    The public ``callback_metrics`` has them only after the loop, and may run a collective to compute them.
+    """
+    values = {}
+    for result in (trainer._results or {}).values():
+        if result.meta.fx != hook or result.has_reset:
+            continue
+        value = result.value if result.is_tensor else result._forward_cache
+        if type(value) is Tensor and value.numel() == 1 and value.is_floating_point():
+            is_weighted = result.is_tensor and result.meta.on_epoch and result.meta.is_mean_reduction
+            values[result.meta.name] = value.detach() / (result.cumulated_batch_size if is_weighted else 1)
+    return values
+
+
+def require_epoch_progress(feature: str, trainer: pl.Trainer) -> None:
+    require(feature, trainer, "fit_loop.epoch_progress.current.started", "fit_loop.epoch_progress.current.ready")
+
+
+def is_inside_epoch(trainer: pl.Trainer) -> bool:
+    """In ``on_train_epoch_start``: whether ExactResume calls it for an epoch that has begun. No public flag tells."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return epochs.started == epochs.ready
 
 
 def nvml_index(device: torch.device) -> int:
     """The physical index behind CUDA_VISIBLE_DEVICES, for releases of torch that give no device UUID."""
+    require("DeviceMonitor", torch.cuda, "_get_nvml_device_index")
     return torch.cuda._get_nvml_device_index(device)

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+from ..engine.callback import KitCallback
 from ..engine.framework import pl
-from ..engine.member import Metrics
+from ..engine.member import Member, Metrics
 from .rank_reports import gather_reports
-from .step_clock import TimedCallback
+from .step_clock import StepClock, listen_to_clock
 
 
-class DataWaitMonitor(TimedCallback):
+class DataWaitMonitor(KitCallback):
     """Log the time spent inside the training loader, the start of its workers in later epochs included.
 
     ========================= ================================================
@@ -33,12 +34,21 @@ class DataWaitMonitor(TimedCallback):
 
     def _empty_window(self) -> None:
         self._batches = 0
-        self._total = self._longest = self._timed_wait = self._timed_seconds = 0.0
+        self._total = 0.0
+        self._longest = 0.0
+        self._timed_wait = 0.0  # of the batches whose whole time is known
+        self._timed_seconds = 0.0
+
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [StepClock()]
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().prepare(trainer, pl_module)
+        listen_to_clock(trainer, self)
         self.rank_table = {}
         self._empty_window()
+
+    def needs_exact_time(self, trainer: pl.Trainer) -> bool:
+        return self.is_log_step(trainer)
 
     def timed_batch(self, trainer: pl.Trainer, batch: Any, seconds: float | None, wait: float) -> None:
         self._batches += 1

@@ -3,18 +3,20 @@
 import math
 import multiprocessing
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 import torch
 
 from ..engine.callback import KitCallback
+from ..engine.coordinator import callbacks_of
 from ..engine.framework import pl
 from ..engine.member import Metrics
 from .nvml import GpuSensors
 from .rank_reports import gather_reports
 
 _GIB = 2**30
+_WORKERS_TIME_SHARE = 0.01  # of the run, for reading their memory: the kernel walks all their pages for it
 
 
 def _own_memory(pid: int) -> int:
@@ -55,19 +57,20 @@ class DeviceMonitor(KitCallback):
     def __init__(self, *, log_every_n_steps: int | None = None) -> None:
         super().__init__(log_every_n_steps)
         self.rank_table: dict[str, list[float]] = {}
-        self._undo = ExitStack()
         self._sensors: GpuSensors | None = None
         self._workers: set[int] = set()
-        self._workers_memory, self._workers_due = 0, 0.0
+        self._workers_memory = 0
+        self._workers_due = 0.0
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.rank_table, self._workers = {}, set()
+        self.rank_table = {}
+        self._workers = set()
         if trainer.strategy.root_device.type == "cuda" and torch.version.hip is None:
-            self._sensors = GpuSensors(trainer.strategy.root_device, self._undo)
+            is_listed = self in callbacks_of(trainer, DeviceMonitor)  # GradKit's own keeps quiet
+            self._sensors = GpuSensors(trainer.strategy.root_device, self.undo, warn=is_listed)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._sensors = None
-        self._undo.close()
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         reports = gather_reports(trainer, self._read(trainer.strategy.root_device), across_ranks)
@@ -81,7 +84,8 @@ class DeviceMonitor(KitCallback):
             values = [report[name] for report in reports if name in report]
             row[f"device/{name}"] = sum(values) / len(values)
             if len(reports) > 1:
-                row[f"device/{name}_min"], row[f"device/{name}_max"] = min(values), max(values)
+                row[f"device/{name}_min"] = min(values)
+                row[f"device/{name}_max"] = max(values)
         return row
 
     def _read(self, device: torch.device) -> dict[str, float]:
@@ -100,7 +104,7 @@ class DeviceMonitor(KitCallback):
         workers = {child.pid for child in multiprocessing.active_children() if child.pid}
         start = time.monotonic()
         if workers != self._workers or start >= self._workers_due:
-            self._workers, self._workers_memory = workers, sum(map(_own_memory, workers))
-            # The kernel walks all their pages for this. Keep it to a hundredth of the run.
-            self._workers_due = start + 100 * (time.monotonic() - start)
+            self._workers = workers
+            self._workers_memory = sum(map(_own_memory, workers))
+            self._workers_due = start + (time.monotonic() - start) / _WORKERS_TIME_SHARE
         return {"workers_memory_gib": self._workers_memory / _GIB} if workers else {}

@@ -33,13 +33,17 @@ class _Layers:
         self.layout = layout
         places = {name: place for place, name in enumerate(dict.fromkeys(layer_of_tensor))}
         self.names = list(places)
-        self._index = torch.tensor([places[name] for name in layer_of_tensor], dtype=torch.int64, device="cpu")
+        self._places = [places[name] for name in layer_of_tensor]
+        self._index: Tensor | None = None
         self.waiting: list[Norms] = []  # grouping many steps at once costs no more than grouping one
 
     def norms(self, steps: list[Norms], p: float) -> Tensor:
         """A row for each step, with NaN for a layer that has none of the tensors."""
-        values, present = torch.stack([s.per_tensor[p] for s in steps]), torch.stack([s.present for s in steps])
-        self._index = index = self._index.to(values.device, non_blocking=values.device.type != "cpu")
+        values = torch.stack([step.per_tensor[p] for step in steps])
+        present = torch.stack([step.present for step in steps])
+        if self._index is None or self._index.device != values.device:
+            self._index = devices.upload(self._places, torch.int64, values.device)
+        index = self._index
         combined = combine_groups(values, index, len(self.names), p)
         return combined.where(torch.zeros_like(combined).index_add_(1, index, present) > 0, math.nan)
 
@@ -104,7 +108,7 @@ class GradMonitor(GradientCallback):
         self._windows: dict[int, Window] = defaultdict(Window)
         self._keys: dict[int, list[str]] = {}
         self._layers: dict[int, _Layers] = {}
-        self._logged_now: dict[str, Tensor] = {}
+        self._logged_now: dict[str, Tensor | float] = {}
         self._updates: dict[int, tuple[StepRecord, dict[int, Tensor], list[Tensor], Tensor]] = {}
         self._last_steps: dict[int, int] = {}
 
@@ -135,7 +139,9 @@ class GradMonitor(GradientCallback):
         """Each tensor's layer, renamed where an earlier monitor means something else by the name."""
         monitors = [each for each in members_of(step.trainer, GradMonitor) if each.covers(step.optimizer_index)]
         monitors.sort(key=lambda monitor: monitor.norm_type != 2)
-        own, place, taken = self._group(step.layout.names), monitors.index(self), set()
+        own = self._group(step.layout.names)
+        place = monitors.index(self)
+        taken: set[str] = set()
         for other in monitors[:place]:
             theirs = other._group(step.layout.names)
             differing = {layer for pair in zip(own, theirs, strict=True) if pair[0] != pair[1] for layer in pair}
@@ -147,10 +153,12 @@ class GradMonitor(GradientCallback):
         layers = self._layers.get(index)
         if layers is None or layers.layout is not step.layout:
             self._fold()
-            layers = self._layers[index] = _Layers(step.layout, self._labels(step))
+            layers = _Layers(step.layout, self._labels(step))
+            self._layers[index] = layers
             keys = [f"grad/{step.key_infix}layer/{name}" for name in layers.names]
             if keys != self._keys.get(index):  # parameters were added, so the window's columns no longer fit
-                self._keys[index], self._windows[index] = keys, Window()
+                self._keys[index] = keys
+                self._windows[index] = Window()
         layers.waiting.append(step.before)
         if len(layers.waiting) >= _FOLD_EVERY:
             self._fold()
@@ -164,16 +172,19 @@ class GradMonitor(GradientCallback):
 
     def _weights_are_due(self, step: StepRecord) -> bool:
         """On a log step, or on the next step of an optimizer that manual optimization did not step on it."""
-        trainer, index = step.trainer, step.optimizer_index
-        now, interval = compat.logger_step(trainer), self.log_interval(trainer)
-        last, self._last_steps[index] = self._last_steps.get(index, now), now
+        trainer = step.trainer
+        now = compat.logger_step(trainer)
+        interval = self.log_interval(trainer)
+        last = self._last_steps.get(step.optimizer_index, now)
+        self._last_steps[step.optimizer_index] = now
         missed = interval > 0 and now // interval > (last + 1) // interval
         return self.is_log_step(trainer) or (missed and not trainer.lightning_module.automatic_optimization)
 
     def _fold(self) -> None:
         for index, layers in self._layers.items():
             if layers.waiting:
-                steps, layers.waiting = layers.waiting, []
+                steps = layers.waiting
+                layers.waiting = []
                 finite = torch.stack([norms.per_tensor[self.norm_type] for norms in steps]).isfinite().all(1, True)
                 self._windows[index].add_rows(layers.norms(steps, self.norm_type).where(finite, math.nan))
 
@@ -186,7 +197,7 @@ class GradMonitor(GradientCallback):
             if copies:
                 torch._foreach_sub_(copies, list(weights.values()))
             ratios = self._measure(step, dict(zip(weights, copies, strict=True))) / weight_norms
-            skipped = step.skipped.to(ratios.device, non_blocking=not devices.is_host(ratios.device))
+            skipped = devices.beside(step.skipped, ratios) > 0
             self._log_now("update_ratio", step, ratios.where(~skipped & (weight_norms > 0), math.nan))
 
     def _measure(self, step: StepRecord, tensors: dict[int, Tensor]) -> Tensor:
@@ -207,7 +218,8 @@ class GradMonitor(GradientCallback):
         return metrics
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._layers, self._updates = {}, {}
+        self._layers = {}
+        self._updates = {}
 
     def save_state(self) -> dict[str, Any]:
         self._fold()
@@ -218,3 +230,12 @@ class GradMonitor(GradientCallback):
         self._keys = dict(state["keys"])
         for index, window in state["windows"].items():
             self._windows[index].load_state_dict(window)
+
+    def save_rank_state(self) -> dict[str, Any]:
+        """For ExactResume: the weight norms that wait for the next row, as they do under manual optimization."""
+        values = devices.read_scalars(list(self._logged_now.values()))
+        return {"waiting": dict(zip(self._logged_now, values, strict=True)), "last_steps": dict(self._last_steps)}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        self._logged_now = dict(state["waiting"])
+        self._last_steps = dict(state["last_steps"])

@@ -3,7 +3,7 @@
 import enum
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Size, Tensor
@@ -44,6 +44,8 @@ def _label(value: Any) -> str | None:
 
 
 class Kinds:
+    """The kinds seen so far, and those that have fed the coming optimizer step."""
+
     def __init__(self, group_by: Callable[[Any], Any]) -> None:
         self.group_by = group_by
         self._known: set[str] = set()
@@ -61,16 +63,24 @@ class Kinds:
             warnings.warn(f"group_by gave over {MAX_KINDS} kinds. Further ones count as 'other'.", stacklevel=2)
         return "other"
 
-    def norms(self, trainer: pl.Trainer, kind: str | None) -> Iterator[tuple[str, Tensor, int]]:
+    def norms(self, trainer: pl.Trainer, kind: str | None) -> Iterator[tuple[str, Tensor | float, int]]:
         """After each batch: (key, norm, batches) for every kind that fed a step which this batch ends."""
         if kind is not None:
             self._in_step[kind] += 1
         if compat.is_accumulating(trainer):
             return
-        fed, self._in_step = self._in_step, Counter()
+        fed = self._in_step
+        self._in_step = Counter()
         for step in steps_of_batch(trainer):
             if step.measured and step.has_gradients:
                 orders = step.before.per_tensor
                 norm = step.raw_norm(2.0 if 2.0 in orders else next(iter(orders)))
                 for name, batches in fed.items():
-                    yield f"grad/{step.key_infix}kind/{name}/norm", norm, batches
+                    yield f"grad/{step.key_infix}kind/{name}/norm", norm.item() if step.on_host else norm, batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"known": sorted(self._known), "in_step": dict(self._in_step)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._known = set(state["known"])
+        self._in_step = Counter(state["in_step"])

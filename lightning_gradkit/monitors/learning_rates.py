@@ -2,23 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core.devices import is_host, read_scalars
+from ..core import devices
 from ..engine.framework import pl
-from ..engine.gradient_callback import GradientCallback
+from ..engine.pass_member import PassMember
 
 _Rate = Tensor | float
 
 
-def _snapshot(value: Any) -> _Rate:
-    if not isinstance(value, Tensor):
-        return float(value)
-    # Schedulers change a tensor rate in place.
-    return value.item() if is_host(value.device) else value.detach().clone()
+def optimizer_index(trainer: pl.Trainer, optimizer: Optimizer) -> int | None:
+    """A wrapper that shares its groups counts as the optimizer."""
+    optimizers = trainer.optimizers
+    if len(optimizers) == 1:
+        return 0
+    groups = optimizer.param_groups
+    return next((i for i, each in enumerate(optimizers) if each is optimizer or each.param_groups is groups), None)
+
+
+def _snapshot(value: Any) -> _Rate | None:
+    """None for what is no number: some optimizers choose their own rate, or take a function or a pair."""
+    if type(value) is float or value is None:
+        return value
+    if isinstance(value, Tensor) and value.numel() == 1:  # schedulers change it in place
+        return value.item() if devices.is_host(value.device) else value.detach().reshape(()).clone()
+    return float(value) if isinstance(value, Real) else None
 
 
 def _larger(first: _Rate, second: _Rate) -> _Rate:
@@ -31,29 +43,46 @@ class LearningRates:
     """Noted before each step. At the end of the batch a scheduler has already set the next step's rate."""
 
     def __init__(self, values: dict[str, float] | None = None) -> None:
-        self._values: dict[str, _Rate] = dict(values or {})
+        self._restored = dict(values or {})
+        self._largest: _Rate = self._restored.pop("lr/max", -math.inf)
+        self._latest: dict[str, list[tuple[_Rate | None, _Rate | None]]] = {}  # by key infix: rate and decay
 
-    def note(self, trainer: pl.Trainer, optimizer: Optimizer, lowering: Sequence[GradientCallback]) -> None:
+    def note(self, trainer: pl.Trainer, optimizer: Optimizer, lowering: Sequence[PassMember]) -> None:
         """``lowering`` are the callbacks that may have lowered the rates for this step."""
-        values, groups = self._values, optimizer.param_groups
-        matches = (i for i, o in enumerate(trainer.optimizers) if o is optimizer or o.param_groups is groups)
-        number = next(matches, None) if len(trainer.optimizers) > 1 else 0
-        if number is None:
+        index = optimizer_index(trainer, optimizer)
+        if index is None:
             return
-        infix = f"opt{number}/" if len(trainer.optimizers) > 1 else ""
-        for index, group in enumerate(groups):
-            if (rate := group.get("lr")) is not None:  # some Adafactors choose their own
-                for callback in lowering:
-                    if callback.covers(number) and (scheduled := callback.scheduled_rate(number, group)) is not None:
-                        rate = scheduled
-                values[f"lr/{infix}group{index}"] = rate = _snapshot(rate)
-                values["lr/max"] = _larger(values.get("lr/max", -math.inf), rate)
-            if group.get("weight_decay") is not None:
-                values[f"weight_decay/{infix}group{index}"] = _snapshot(group["weight_decay"])
+        settings = []
+        for group in optimizer.param_groups:
+            rate = group.get("lr")
+            for callback in lowering:
+                if callback.covers(index) and (scheduled := callback.scheduled_rate(index, group)) is not None:
+                    rate = scheduled
+            rate = _snapshot(rate)
+            if rate is not None:
+                self._largest = _larger(self._largest, rate)
+            settings.append((rate, _snapshot(group.get("weight_decay"))))
+        self._latest[f"opt{index}/" if len(trainer.optimizers) > 1 else ""] = settings
 
     def read(self) -> dict[str, float]:
-        return dict(zip(self._values, read_scalars(list(self._values.values())), strict=True))
+        values = self._values()
+        return dict(zip(values, devices.read_scalars(list(values.values())), strict=True))
 
     def pop(self) -> dict[str, _Rate]:
-        values, self._values = self._values, {}
+        values = self._values()
+        self._restored = {}
+        self._largest = -math.inf
+        self._latest = {}
+        return values
+
+    def _values(self) -> dict[str, _Rate]:
+        values: dict[str, _Rate] = dict(self._restored)
+        for infix, settings in self._latest.items():
+            for number, (rate, decay) in enumerate(settings):
+                if rate is not None:
+                    values[f"lr/{infix}group{number}"] = rate
+                if decay is not None:
+                    values[f"weight_decay/{infix}group{number}"] = decay
+        if any(key.startswith("lr/") for key in values):
+            values["lr/max"] = self._largest
         return values

@@ -1,55 +1,45 @@
 """Window means of the losses over all ranks."""
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..core import arguments, devices
+from ..core import arguments
 from ..core.batch_size import sample_count
 from ..engine import compat
 from ..engine.callback import KitCallback, states_under_other_keys
-from ..engine.coordinator import members_of
+from ..engine.coordinator import callbacks_of, meetings_of, members_of
 from ..engine.framework import pl
-from ..engine.gradient_callback import GradientCallback
 from ..engine.member import Member, Metrics
-from .compat import checkpoint_is_due
+from ..engine.pass_member import PassMember
+from .backward_losses import BackwardLosses
+from .compat import require_logged_values, watch_checkpoints, watch_empty_validations
 from .kinds import Kinds, NormsByKind
 from .learning_rates import LearningRates
-from .named_means import NamedMeans, Totals, merge
+from .loss_window import LossWindow, Report
+from .outputs import is_scalar, mean_of
 from .rank_reports import gather_reports, ranks_per_batch
+from .validation_loss import ValidationLoss
 
-
-def _is_scalar(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.ndim == 0 and value.is_floating_point()
-    return isinstance(value, (float, np.floating))
-
-
-def _mean_of(value: Any) -> Tensor | float:
-    """A scalar of our own: the model may reuse its tensor, or keep a graph on it."""
-    if not isinstance(value, Tensor):
-        return torch.as_tensor(value, dtype=torch.float64, device="cpu").mean().item()
-    if type(value) is Tensor and value.ndim == 0 and devices.is_host(value.device):
-        return value.item()  # several times cheaper than a tensor operation
-    value = value.detach()
-    if hasattr(value, "full_tensor"):
-        value = value.full_tensor()
-    return value.mean(dtype=devices.wide_dtype(value.device))
+_MAX_OUTPUTS = 256  # a model may name its outputs after the step or the sample
+_STEPS_BEFORE_WARNING = 100  # a loss may start late
 
 
 class LossMonitor(KitCallback):
     """Log means of what ``training_step`` and ``validation_step`` return. Non-finite values are left out.
 
+    If ``training_step`` returns no loss under manual optimization, it is the sum of the batch's backward passes.
+
     ============================= ===============================================================
     ``loss/mean``, ``loss/max``   mean and largest finite loss of a batch, over the window and ranks
     ``loss/nonfinite``            batches so far with a non-finite loss, over all ranks
     ``loss/<output>/...``         ``mean`` and ``nonfinite`` of another entry of a returned dict
+    ``loss/opt<k>/...``           the same, for the backward passes behind one of several optimizers
     ``loss/kind/<kind>/...``      the same, for one kind of batch
     ``grad/kind/<kind>/norm``     mean gradient norm of the steps that this kind fed
     ``loss/validation``           sample-weighted mean, and ``loss/validation/loader<i>`` with several
@@ -63,11 +53,13 @@ class LossMonitor(KitCallback):
     Args:
         outputs: The entries of a returned dict to log beside the loss. All floating-point scalars by default.
         group_by: A function that gives a batch's kind, such as "image" or "video", or None.
-        count_samples: A function that gives a batch's size. The length of its first tensor by default.
+        count_samples: A function that gives a batch's size. By default its own length, or its first tensor's.
         prefix: Put before every key. Without one, a second monitor takes ``every<window>``.
         window_multiple: Makes the window this many times ``log_every_n_steps``.
         log_every_n_steps: The Trainer's by default.
     """
+
+    state_version = 2
 
     def __init__(
         self,
@@ -89,18 +81,23 @@ class LossMonitor(KitCallback):
         self.group_by = arguments.function("group_by", group_by)
         self.count_samples = arguments.function("count_samples", count_samples)
         self.window_multiple = arguments.integer("window_multiple", window_multiple)
-        self._lead, self._main, self._replicas = "", True, 1
+        self._key_prefix = ""
+        self._is_main = True
+        self._is_listed = False  # by the user, who then expects a loss. GradKit's own keeps quiet
+        self._lowering: list[PassMember] = []
         self.reset()
 
     def reset(self) -> None:
+        self._window = LossWindow()
         self._kinds = None if self.group_by is None else Kinds(self.group_by)
-        self._own, self._own_samples = NamedMeans(), 0  # what the other ranks have not heard yet
-        self._window: dict[str, Totals] = {}
-        self._nonfinite: dict[str, float] = {}
-        self._samples = 0
         self._rates = LearningRates()
-        self._validation = NamedMeans()
-        self._awaited, self._has_batches = set(self.outputs or ["loss"]), False
+        self._validation = ValidationLoss()
+        self._backward_losses = BackwardLosses()
+        self._returns_loss = False
+        self._output_keys: dict[Any, str] = {"loss": ""}  # the end of the metric key, by the output's name
+        self._reports_for_save: list[Report] | None = None
+        self._awaited = set(self.outputs or ["loss"])
+        self._has_batches = False
 
     def identity(self) -> dict[str, Any]:
         if self.prefix:
@@ -116,76 +113,93 @@ class LossMonitor(KitCallback):
         return [] if self.group_by is None or is_deepspeed else [NormsByKind()]
 
     def attach(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        main = min(members_of(trainer, LossMonitor), key=lambda m: (bool(m.prefix), m.log_interval(trainer)))
-        self._main = main is self
-        prefix = self.prefix or ("" if self._main else f"every{self.log_interval(trainer)}")
-        self._lead = prefix and f"{prefix}/"
+        main = min(members_of(trainer, LossMonitor), key=lambda each: (bool(each.prefix), each.log_interval(trainer)))
+        self._is_main = main is self
+        self._is_listed = self in callbacks_of(trainer, LossMonitor)
+        prefix = self.prefix or ("" if self._is_main else f"every{self.log_interval(trainer)}")
+        self._key_prefix = prefix and f"{prefix}/"
+        require_logged_values("LossMonitor", trainer)
+        if self._is_main and meetings_of(trainer) is not None:
+            watch_empty_validations("LossMonitor", trainer, partial(self._finish_validation, trainer), self.undo)
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._replicas = trainer.world_size // ranks_per_batch(trainer)
+        self._backward_losses = BackwardLosses()
+        members = members_of(trainer, PassMember)
+        self._lowering = [each for each in members if type(each).scheduled_rate is not PassMember.scheduled_rate]
+        if meetings_of(trainer) is not None:
+            watch_checkpoints("LossMonitor", trainer, partial(self._before_save, trainer), self.undo)
         if self._kinds is not None and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             warnings.warn("DeepSpeed keeps its gradients to itself: group_by splits the losses only.", stacklevel=2)
 
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._window.ranks = trainer.world_size
+        self._window.ranks_per_batch = ranks_per_batch(trainer)
+
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        self._lowering = []
         if exception is None:
             self._warn_of_missing()
 
+    @torch.compiler.disable  # manual optimization calls the next two hooks from inside a compiled training_step
+    def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
+        if not (self._returns_loss or pl_module.automatic_optimization):
+            self._backward_losses.note_backward(trainer, loss)
+
+    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._main:
-            self._rates.note(trainer, optimizer, members_of(trainer, GradientCallback))
+        if not self._returns_loss:
+            self._backward_losses.note_step(trainer, optimizer)
+        if self._is_main:
+            self._rates.note(trainer, optimizer, self._lowering)
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._has_batches = True
+        self._reports_for_save = None
+        means = self._window.own
         kind = None if self._kinds is None else self._kinds.of(batch)
-        for name, value in outputs.items() if isinstance(outputs, Mapping) else ():
-            wanted = name == "loss" or (_is_scalar(value) if self.outputs is None else name in self.outputs)
-            if value is None or not wanted:
-                continue
-            self._awaited.discard("loss" if self.outputs is None else name)
-            value = _mean_of(value)
-            if name == "loss" and trainer.accumulate_grad_batches != 1:
-                value = value * trainer.accumulate_grad_batches  # Lightning has divided it
-            suffix = "" if name == "loss" else f"/{name}"
-            self._own.add(f"loss{suffix}", value)
-            if kind is not None:
-                self._own.add(f"loss/kind/{kind}{suffix}", value)
+        for name, value in self._values_of(trainer, outputs).items():
+            if name not in self._output_keys and len(self._output_keys) <= _MAX_OUTPUTS:
+                self._output_keys[name] = f"/{name}"
+            if (suffix := self._output_keys.get(name)) is not None:
+                means.add(f"loss{suffix}", value)
+                if kind is not None:
+                    means.add(f"loss/kind/{kind}{suffix}", value)
         if self._kinds is not None:
             for key, norm, batches in self._kinds.norms(trainer, kind):
-                self._own.add(key, norm, batches)
-        if self._main:
-            self._own_samples += sample_count(batch, self.count_samples) or 0
-        if trainer.world_size > 1 and checkpoint_is_due(trainer):
-            self._pool(trainer)
+                means.add(key, norm, batches)
+        if self._is_main:
+            self._window.own_samples += sample_count(batch, self.count_samples) or 0
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.world_size > 1:
-            self._pool(trainer)
+    def _values_of(self, trainer: pl.Trainer, outputs: Any) -> dict[Any, Tensor | float]:
+        values = {}
+        for name, output in outputs.items() if isinstance(outputs, (dict, Mapping)) else ():
+            wanted = name == "loss" or (is_scalar(output) if self.outputs is None else name in self.outputs)
+            if wanted and (value := mean_of(output)) is not None:
+                values[name] = value
+        if "loss" in values:
+            self._returns_loss = True
+            if trainer.accumulate_grad_batches != 1:
+                values["loss"] = values["loss"] * trainer.accumulate_grad_batches  # Lightning has divided it
+        elif not self._returns_loss:
+            values = {**self._backward_losses.pop(trainer), **values}
+        if self._awaited and values:
+            self._awaited -= {"loss"} if self.outputs is None else values.keys()
+        return values
 
     def logs(self, key: str) -> bool:
-        return key.startswith(f"{self._lead}loss/") and not key.startswith(f"{self._lead}loss/validation")
+        return key.startswith(f"{self._key_prefix}loss/") and not key.startswith(f"{self._key_prefix}loss/validation")
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        self._pool(trainer, across_ranks)
-        window, self._window = self._window, {}
-        row: dict[str, Tensor | float] = {}
-        for name, totals in sorted(window.items()):
-            if name.startswith("grad/"):
-                row[name] = totals.mean
-            else:
-                row[f"{name}/mean"] = totals.mean
-                self._nonfinite[name] = self._nonfinite.get(name, 0) + totals.nonfinite
-        row.update({f"{name}/nonfinite": count for name, count in self._nonfinite.items()})
-        row["loss/max"] = window.get("loss", Totals()).maximum
-        row["data/samples_seen"] = self._samples or math.nan
-        row.update(self._rates.pop())
-        if compat.logger_step(trainer) >= 100:
+        self._reports_for_save = None
+        row = self._window.pop_row(gather_reports(trainer, self._window.report(), across_ranks))
+        if compat.logger_step(trainer) >= _STEPS_BEFORE_WARNING:
             self._warn_of_missing()
-        return {self._lead + key: value for key, value in row.items()}
+        return {self._key_prefix + key: value for key, value in {**row, **self._rates.pop()}.items()}
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._validation = NamedMeans()
+        self._validation.start()
 
     def on_validation_batch_end(
         self,
@@ -196,79 +210,72 @@ class LossMonitor(KitCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if not self._main or trainer.sanity_checking:
+        if not self._is_main or trainer.sanity_checking:
             return
-        named = isinstance(outputs, Mapping)
-        loss = outputs.get("loss", outputs.get("val_loss")) if named else outputs
-        if loss is not None and (named or _is_scalar(loss)):  # a bare array is more likely a prediction
-            size = sample_count(batch, self.count_samples)
-            if size is None:
-                warnings.warn("LossMonitor weighs batches of unknown size alike. Pass count_samples.", stacklevel=2)
-            self._validation.add(f"loader{dataloader_idx}", _mean_of(loss), 1 if size is None else size)
+        size = None if outputs is None else sample_count(batch, self.count_samples)
+        had_loss = self._validation.add(trainer, outputs, 1 if size is None else size, dataloader_idx)
+        if had_loss and size is None and self._is_listed:
+            warnings.warn("LossMonitor weighs batches of unknown size alike. Pass count_samples.", stacklevel=2)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.sanity_checking:
-            return
-        if self._prepared and trainer.world_size > 1:
-            self._pool(trainer)
-        loaders = merge(gather_reports(trainer, self._validation.pop())) if self._main else {}
-        if not loaders:
-            return
-        key = f"{self._lead}loss/validation"
-        overall = merge({key: totals} for totals in loaders.values())[key]
-        row = {key: overall.mean, f"{key}_nonfinite": overall.nonfinite / ranks_per_batch(trainer)}
-        if len(trainer.num_val_batches) > 1:  # type: ignore[arg-type]
-            row.update({f"{key}/{name}": totals.mean for name, totals in loaders.items()})
-        for name, value in row.items():
-            if math.isnan(value):  # or EarlyStopping and ModelCheckpoint would judge by the previous one
-                trainer.callback_metrics[name] = torch.tensor(value, device="cpu")
-        self.publish(trainer, row, compat.logger_step(trainer))
+        if self._is_main:
+            self._finish_validation(trainer)
+
+    def _finish_validation(self, trainer: pl.Trainer) -> None:
+        if not trainer.sanity_checking:
+            row = self._validation.finish(trainer, f"{self._key_prefix}loss/validation")
+            self.publish(trainer, row, compat.logger_step(trainer))
+
+    def _before_save(self, trainer: pl.Trainer) -> None:
+        """A checkpoint holds rank 0's state only, and the other ranks have their own parts of the window."""
+        meetings = meetings_of(trainer)
+        assert meetings is not None
+        self._reports_for_save = meetings.hand_to_rank_zero(f"{self._key_prefix}loss", self._window.report())
 
     def save_state(self) -> dict[str, Any]:
         return {
-            "main": self._main,
-            "window": {name: list(totals) for name, totals in merge([self._window, self._own.read()]).items()},
-            "nonfinite": dict(self._nonfinite),
-            "samples": self._samples + self._own_samples * self._replicas,
+            "main": self._is_main,
+            **self._window.state_dict(self._reports_for_save or [self._window.report()]),
             "rates": self._rates.read(),
+            "kinds": None if self._kinds is None else self._kinds.state_dict(),
+            "returns_loss": self._returns_loss,
+            "returns_score": self._validation.scores.is_score,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.reset()
-        self._window = {name: Totals(*totals) for name, totals in state["window"].items()}
-        self._nonfinite, self._samples = dict(state["nonfinite"]), state["samples"]
+        self._window.load_state_dict(state)
         self._rates = LearningRates(state["rates"])
+        if state["version"] >= 2:
+            self._load_kinds(state["kinds"])
+            self._returns_loss = state["returns_loss"]
+            self._validation.scores.is_score = state["returns_score"]
+
+    def save_rank_state(self) -> dict[str, Any]:
+        """For ExactResume, which gives each rank its own back."""
+        return {**self._window.rank_state(), "kinds": None if self._kinds is None else self._kinds.state_dict()}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        self._window.load_rank_state(state)
+        self._load_kinds(state["kinds"])
+
+    def _load_kinds(self, state: dict[str, Any] | None) -> None:
+        if self._kinds is not None and state is not None:
+            self._kinds.load_state_dict(state)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # The window is part of the state's key, and the counts must survive a resume with another one.
         for state in states_under_other_keys(self, checkpoint):
-            if self._main and state.get("main"):
+            if self._is_main and state.get("main"):
                 self.load_state_dict(state)
 
-    def _pool(self, trainer: pl.Trainer, across_ranks: bool = True) -> None:
-        """Share this rank's part of the window.
-
-        Also done where a checkpoint may follow, as that holds rank 0's state only. A collective inside the
-        saving itself would hang one that a signal or an exception started.
-        """
-        reports = gather_reports(trainer, (self._own.pop(), self._own_samples), across_ranks)
-        copies = ranks_per_batch(trainer) if len(reports) > 1 else 1
-        shared = merge(totals for totals, _ in reports)
-        once = {
-            name: Totals(t.total / copies, t.weight / copies, t.nonfinite / copies, t.largest)
-            for name, t in shared.items()
-        }
-        self._window = merge([self._window, once])
-        self._samples += sum(samples for _, samples in reports) * self._replicas // len(reports)
-        self._own_samples = 0
-
     def _warn_of_missing(self) -> None:
-        if self._awaited and self._main and self._has_batches:
+        if self._awaited and self._is_main and self._is_listed and self._has_batches:
             warnings.warn(
                 f"LossMonitor has not seen {', '.join(sorted(self._awaited))} yet. It reads what training_step "
-                "returns, in manual optimization too: return the loss, or a dict of scalars.",
+                "returns, and the losses of manual_backward: return the loss, or a dict of scalars.",
                 stacklevel=2,
             )
         self._awaited = set()

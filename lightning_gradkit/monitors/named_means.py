@@ -12,7 +12,7 @@ from torchmetrics import Metric
 from ..core.devices import read_scalars, upload, wide_dtype
 
 _FOLD_EVERY = 64
-_Key = tuple[str, torch.device | None]  # None for Python numbers
+_Key = tuple[str, torch.device]
 
 
 class Totals(NamedTuple):
@@ -32,8 +32,24 @@ class Totals(NamedTuple):
         return self.largest if self.weight else math.nan
 
     def plus(self, other: "Totals") -> "Totals":
-        sums = (ours + theirs for ours, theirs in zip(self[:3], other[:3], strict=True))
-        return Totals(*sums, max(self.largest, other.largest))  # type: ignore[call-arg]
+        return Totals(
+            self.total + other.total,
+            self.weight + other.weight,
+            self.nonfinite + other.nonfinite,
+            max(self.largest, other.largest),
+        )
+
+    def with_value(self, value: float, weight: float) -> "Totals":
+        total, earlier_weight, nonfinite, largest = self
+        if not math.isfinite(value):
+            return Totals(total, earlier_weight, nonfinite + 1, largest)
+        return Totals(total + value * weight, earlier_weight + weight, nonfinite, max(largest, value))
+
+    def divided(self, copies: int) -> "Totals":
+        return Totals(self.total / copies, self.weight / copies, self.nonfinite / copies, self.largest)
+
+
+_NO_VALUES = Totals()
 
 
 def merge(parts: Iterable[Mapping[str, Totals]]) -> dict[str, Totals]:
@@ -74,38 +90,46 @@ class FiniteMean(Metric):
 
 
 class NamedMeans:
-    """One ``FiniteMean`` a name. Values wait in short lists, so that ``add`` launches no kernel."""
+    """Python numbers are summed at once. Tensors wait in short lists, so that ``add`` launches no kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Mapping[str, Totals] | None = None) -> None:
+        self._numbers = dict(start or {})
         self._metrics: dict[_Key, FiniteMean] = {}
         self._waiting: dict[_Key, list[tuple[Any, float]]] = defaultdict(list)
 
     def add(self, name: str, value: Tensor | float, weight: float = 1.0) -> None:
         """``value`` is a scalar that nobody changes afterwards."""
-        key = (name, value.device if isinstance(value, Tensor) else None)
+        if not isinstance(value, Tensor):
+            self._numbers[name] = self._numbers.get(name, _NO_VALUES).with_value(value, weight)
+            return
+        key = (name, value.device)
         self._waiting[key].append((value, weight))
         if len(self._waiting[key]) >= _FOLD_EVERY:
             self._fold(key)
 
     def read(self) -> dict[str, Totals]:
-        """This rank's totals since the last ``pop``, in one transfer."""
+        """This rank's totals since the last ``clear``, in one transfer."""
         for key in list(self._waiting):
             self._fold(key)
         used = [(name, metric) for (name, _), metric in self._metrics.items() if metric.update_called]
-        values = iter(read_scalars([getattr(metric, f) for _, metric in used for f in Totals._fields]))
-        return merge({name: Totals(*(next(values) for _ in Totals._fields))} for name, _ in used)
+        values = iter(read_scalars([getattr(metric, field) for _, metric in used for field in Totals._fields]))
+        return merge([self._numbers, *({name: Totals(*(next(values) for _ in Totals._fields))} for name, _ in used)])
+
+    def clear(self) -> None:
+        self._numbers = {}
+        self._waiting.clear()
+        for metric in self._metrics.values():
+            metric.reset()
 
     def pop(self) -> dict[str, Totals]:
         totals = self.read()
-        for metric in self._metrics.values():
-            metric.reset()
+        self.clear()
         return totals
 
     def _fold(self, key: _Key) -> None:
         values, weights = zip(*self._waiting.pop(key), strict=True)
-        device = key[1] or torch.device("cpu")
+        _, device = key
         dtype = wide_dtype(device)
-        stacked = upload(values, dtype, device) if key[1] is None else torch.stack(values).to(dtype)
         if key not in self._metrics:
             self._metrics[key] = FiniteMean(device)
-        self._metrics[key].update(stacked, upload(weights, dtype, device))
+        self._metrics[key].update(torch.stack(values).to(dtype), upload(weights, dtype, device))

@@ -8,40 +8,55 @@ import torch
 
 from .compat import nvml_index
 
+_MILLIWATTS_IN_WATT = 1000
+
 
 class GpuSensors:
-    """Reads the physical GPU behind a CUDA device until ``undo`` closes. Without NVML it warns and is empty."""
+    """Reads the physical GPU behind a CUDA device until ``undo`` closes. Without NVML it is empty."""
 
-    def __init__(self, device: torch.device, undo: ExitStack) -> None:
+    def __init__(self, device: torch.device, undo: ExitStack, warn: bool = True) -> None:
+        self._nvml: Any = None
         self._handle: Any = None
-        lacking = "DeviceMonitor logs no GPU utilization, temperature, power or clock"
+        problem = self._open(device, undo)
+        if problem is not None and warn:
+            warnings.warn(
+                f"DeviceMonitor logs no GPU utilization, temperature, power or clock. {problem}", stacklevel=2
+            )
+
+    def _open(self, device: torch.device, undo: ExitStack) -> str | None:
+        """Returns what went wrong."""
         try:
             import pynvml
         except ImportError:
-            warnings.warn(f"{lacking}. Install lightning-gradkit[gpu].", stacklevel=2)
-            return
+            return "Install lightning-gradkit[gpu]."
         self._nvml = pynvml
         try:
             pynvml.nvmlInit()
             undo.callback(self._shut_down)
             self._handle = self._find(device)
         except pynvml.NVMLError as error:
-            warnings.warn(f"{lacking}: NVML failed with {type(error).__name__}.", stacklevel=2)
+            return f"NVML failed with {type(error).__name__}."
+        return None
 
     def read(self) -> dict[str, float]:
         if self._handle is None:
             return {}
-        nvml, handle = self._nvml, self._handle
-        sensors = {
-            "utilization_percent": lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-            "temperature_celsius": lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU),
-            "power_watts": lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
-            "clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM),
-        }
+        nvml = self._nvml
+        handle = self._handle
+        sensors = [
+            ("utilization_percent", lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            # Older drivers have only the second call, and CUDA 14 has only the first.
+            ("temperature_celsius", lambda: nvml.nvmlDeviceGetTemperatureV(handle, nvml.NVML_TEMPERATURE_GPU)),
+            ("temperature_celsius", lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU)),
+            ("power_watts", lambda: nvml.nvmlDeviceGetPowerUsage(handle) / _MILLIWATTS_IN_WATT),
+            ("clock_mhz", lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
+        ]
         values = {}
-        for name, sensor in sensors.items():
-            with suppress(nvml.NVMLError):  # MIG slices and many laptop cards lack some
-                values[name] = float(sensor())
+        for name, sensor in sensors:
+            # MIG slices and many laptop cards lack some sensors, and other releases of the bindings some calls.
+            with suppress(nvml.NVMLError, AttributeError):
+                if name not in values:
+                    values[name] = float(sensor())
         return values
 
     def _find(self, device: torch.device) -> Any:

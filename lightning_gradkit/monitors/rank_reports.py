@@ -1,22 +1,16 @@
 """Brings the monitors' host values of all ranks together."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch.distributed as dist
-
-from ..engine.collectives import has_ranks
+from ..engine.collectives import gather_objects, has_ranks
 from ..engine.framework import pl
 
 _Report = TypeVar("_Report")
 
 
-def gather_reports(trainer: pl.Trainer, report: _Report, across_ranks: bool = True) -> list[_Report]:
-    """Every rank's report, on every rank. They may differ in keys and size. Else this rank's alone."""
-    if not (across_ranks and has_ranks(trainer)):
-        return [report]
-    reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, report)
-    return reports
+def gather_reports(trainer: pl.Trainer, report: _Report, across_ranks: bool) -> list[_Report]:
+    """For ``collect``: every rank's report, on every rank. Unless ``across_ranks``, this rank's alone."""
+    return gather_objects(report) if across_ranks and has_ranks(trainer) else [report]
 
 
 def ranks_per_batch(trainer: pl.Trainer) -> int:

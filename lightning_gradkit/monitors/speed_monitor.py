@@ -9,10 +9,11 @@ from torch import Tensor
 from ..core import arguments
 from ..core.batch_size import sample_count
 from ..engine import compat
+from ..engine.callback import KitCallback
 from ..engine.framework import pl
-from ..engine.member import Metrics
+from ..engine.member import Member, Metrics
 from .rank_reports import gather_reports, ranks_per_batch
-from .step_clock import TimedCallback
+from .step_clock import StepClock, listen_to_clock
 
 
 @dataclass
@@ -23,14 +24,14 @@ class _Work:
     samples: float = 0.0
     tokens: Tensor | float = 0
 
-    def add(self, other: "_Work") -> None:
-        self.seconds += other.seconds
-        self.samples += other.samples
-        self.tokens = self.tokens + other.tokens
+    def add(self, seconds: float, samples: float, tokens: Tensor | float) -> None:
+        self.seconds += seconds
+        self.samples += samples
+        self.tokens = self.tokens + tokens
 
 
-class SpeedMonitor(TimedCallback):
-    """Log the pace of training. The loader's time counts; warm-up, validation and checkpoints do not.
+class SpeedMonitor(KitCallback):
+    """Log the pace of training. The loader's time counts; start-up, validation and checkpoints do not.
 
     ============================ ============================================================
     ``speed/step_seconds``       mean time of an optimizer step, with all its accumulated batches
@@ -40,8 +41,8 @@ class SpeedMonitor(TimedCallback):
 
     Args:
         count_tokens: A function that gives a batch's tokens. A tensor that it returns stays on the device.
-        count_samples: A function that gives a batch's size. The length of its first tensor by default.
-        warmup_steps: The first steps of each ``fit``, which are printed one by one and left out of the means.
+        count_samples: A function that gives a batch's size. By default its own length, or its first tensor's.
+        warmup_steps: The first steps of each ``fit``, whose times are printed and left out of the means.
         log_every_n_steps: The Trainer's by default.
     """
 
@@ -60,44 +61,60 @@ class SpeedMonitor(TimedCallback):
         self._start()
 
     def _start(self) -> None:
-        self._step, self._window, self._steps = _Work(), _Work(), 0
+        self._step = _Work()
+        self._window = _Work()
+        self._steps = 0
+        self._first_times: list[str] = []
         self.restart_warmup()
 
+    def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
+        return [StepClock()]
+
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().prepare(trainer, pl_module)
+        listen_to_clock(trainer, self)
         self._start()
 
     def restart_warmup(self) -> None:
         self._warmup_left = self.warmup_steps
 
     def needs_exact_time(self, trainer: pl.Trainer) -> bool:
-        return self._warmup_left > 0 or super().needs_exact_time(trainer)
+        return self._warmup_left > 0 or self.is_log_step(trainer)
 
     def timed_batch(self, trainer: pl.Trainer, batch: Any, seconds: float | None, wait: float) -> None:
         samples = 0 if batch is None else sample_count(batch, self.count_samples)
         tokens = 0 if batch is None or self.count_tokens is None else self.count_tokens(batch)
         if isinstance(tokens, Tensor):
             tokens = tokens.detach().long().sum()  # a sum in half precision would soon stop growing
-        self._step.add(
-            _Work(math.nan if seconds is None else seconds, math.nan if samples is None else samples, tokens)
-        )
-        if compat.is_accumulating(trainer):
+        step = self._step
+        step.add(math.nan if seconds is None else seconds, math.nan if samples is None else samples, tokens)
+        if trainer.accumulate_grad_batches > 1 and compat.is_accumulating(trainer):
             return
-        step, self._step = self._step, _Work()
-        timed = not math.isnan(step.seconds)
+        self._step = _Work()
+        is_timed = not math.isnan(step.seconds)
         if self._warmup_left:
             self._warmup_left -= 1
-            if timed:
-                trainer.lightning_module.print(
-                    f"gradkit, step {compat.logger_step(trainer)}: {step.seconds:.3f} s (warm-up)"
-                )
-        elif timed:
-            self._window.add(step)
+            if is_timed:
+                self._first_times.append(f"step {compat.logger_step(trainer)}: {step.seconds:.3f} s")
+            if not self._warmup_left:
+                self._print_first_times(trainer)
+        elif is_timed:
+            self._window.add(step.seconds, step.samples, step.tokens)
             self._steps += 1
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._print_first_times(trainer)
+
+    def _print_first_times(self, trainer: pl.Trainer) -> None:
+        if self._first_times:
+            times = ", ".join(self._first_times)
+            trainer.lightning_module.print(f"gradkit: the speed figures leave out the start-up ({times}).")
+        self._first_times = []
+
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        window, steps = self._window, self._steps
-        self._window, self._steps = _Work(), 0
+        window = self._window
+        steps = self._steps
+        self._window = _Work()
+        self._steps = 0
         own = [float(x) / steps for x in (window.seconds, window.samples, window.tokens)] if steps else None
         reports = [report for report in gather_reports(trainer, own, across_ranks) if report is not None]
         if not reports:

@@ -16,6 +16,7 @@ from ..engine.losses import batch_loss
 from ..engine.member import Member
 from ..engine.pickling import Picklable
 from ..engine.step import StepRecord
+from .compat import is_inside_epoch, require_epoch_progress
 
 _VERSION = 1
 
@@ -35,7 +36,7 @@ class _BarFeed(GradientCallback):
         if step.measured:
             order = min(step.before.per_tensor, key=lambda p: p != 2)
             self.norms[step.optimizer_index] = step.raw_norm(order)
-        elif self._is_shown(step.trainer) and (step.has_gradients or step.layout.spread):
+        elif self._is_shown(step) and (step.has_gradients or step.layout.spread):
             norms = step.layout.measure(step.positions, step.gradients, [2.0])
             self.norms[step.optimizer_index] = norms.total(2.0)
         if step.vetoed:
@@ -44,14 +45,22 @@ class _BarFeed(GradientCallback):
             count = self.skipped.to(step.skipped.device) if isinstance(self.skipped, Tensor) else self.skipped
             self.skipped = count + step.skipped.to(torch.int64)
 
-    def _is_shown(self, trainer: pl.Trainer) -> bool:
-        """The same on all ranks, as measuring may take a collective."""
+    def _is_shown(self, step: StepRecord) -> bool:
+        trainer = step.trainer
         if not self.refresh_rate:
             return False
-        index, rate = trainer.fit_loop.batch_idx, self.refresh_rate
-        ends = trainer.is_last_batch or 0 <= trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
-        manual = not trainer.lightning_module.automatic_optimization  # its next step may come at any time
-        return ends or manual or (index + trainer.accumulate_grad_batches) // rate > index // rate
+        if not trainer.lightning_module.automatic_optimization:  # its next step may come at any time
+            return True
+        if 0 <= trainer.max_steps <= trainer.global_step + 1:
+            return True
+        group = trainer.accumulate_grad_batches
+        if step.layout.spread:  # measuring is a collective, and a rank's batch index and last batch are its own
+            index = (trainer.global_step + 1) * group - 1
+        elif trainer.is_last_batch:
+            return True
+        else:
+            index = trainer.fit_loop.batch_idx
+        return (index + group) // self.refresh_rate > index // self.refresh_rate
 
 
 class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
@@ -89,7 +98,10 @@ class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
         super().setup(trainer, pl_module, stage)
         if stage != "fit":
             return
-        self._loss, self._placed, self._feed.norms = None, False, {}
+        require_epoch_progress(type(self).__name__, trainer)
+        self._loss = None
+        self._placed = False
+        self._feed.norms = {}
         if trainer.global_step == 0:
             self._feed.skipped = 0
         join(trainer)
@@ -98,11 +110,9 @@ class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
         return [] if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy) else [self._feed]
 
     def on_train_epoch_start(self, trainer: pl.Trainer, *args: Any) -> None:
-        epochs: Any = trainer.fit_loop.epoch_progress.current
-        repeated = epochs.started == epochs.ready  # ExactResume calls this hook in the middle of an epoch
         if self.leave and self._placed:
             self.train_progress_bar = self.init_train_tqdm()
-        self._place(trainer, trainer.fit_loop.batch_idx + 1 if repeated else 0)
+        self._place(trainer, trainer.fit_loop.batch_idx + 1 if is_inside_epoch(trainer) else 0)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -124,8 +134,9 @@ class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
         values: dict[str, Tensor | float] = {} if self._loss is None else {"loss": self._loss}
         for index, optimizer in enumerate(trainer.optimizers):
             suffix = index if len(trainer.optimizers) > 1 else ""
-            if optimizer.param_groups[0].get("lr") is not None:
-                values[f"lr{suffix}"] = optimizer.param_groups[0]["lr"]
+            rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+            if isinstance(rate, (int, float, Tensor)):
+                values[f"lr{suffix}"] = rate
             if index in self._feed.norms:
                 values[f"grad_norm{suffix}"] = self._feed.norms[index]
         if self.kit_parts(trainer):
@@ -139,19 +150,23 @@ class StepProgressBar(Picklable, pl.callbacks.TQDMProgressBar):
 
     def _place(self, trainer: pl.Trainer, done: int) -> None:
         batches, epochs = _lengths(trainer, done)
-        bar, total = self.train_progress_bar, None if math.isinf(batches) else int(batches)
+        bar = self.train_progress_bar
+        total = None if math.isinf(batches) else int(batches)
         of = "" if math.isinf(epochs) else f"/{int(epochs)}"
         bar.set_description(f"Epoch {trainer.current_epoch + 1}{of}", refresh=False)
         bar.total = total
         bar.reset(total)  # a notebook's widget learns its length only here
-        bar.initial = bar.n = bar.last_print_n = done  # so that the rate counts this process's batches only
+        bar.n = done
+        bar.initial = done  # so that the rate counts this process's batches only
+        bar.last_print_n = done
         bar.refresh()
         self._placed = True
 
 
 def _lengths(trainer: pl.Trainer, done: int) -> tuple[float, float]:
     """The batches of this epoch and the epochs of the run, where ``max_steps`` may end either early."""
-    batches, group = trainer.num_training_batches, trainer.accumulate_grad_batches
+    batches = trainer.num_training_batches
+    group = trainer.accumulate_grad_batches
     epochs = math.inf if trainer.max_epochs is None or trainer.max_epochs < 0 else trainer.max_epochs
     if trainer.max_steps < 0:
         return batches, epochs

@@ -71,7 +71,7 @@ def test_an_output_that_the_model_overwrites_is_averaged_as_it_was(either_path):
     assert log.column("loss/kept/mean") == [2]
 
 
-def test_manual_optimization_without_a_loss_warns_and_logs_each_optimizers_rates():
+def test_manual_optimization_logs_each_optimizers_rates():
     class Manual(Scripted):
         automatic_optimization = False
 
@@ -83,9 +83,7 @@ def test_manual_optimization_without_a_loss_warns_and_logs_each_optimizers_rates
         def configure_optimizers(self):
             return [torch.optim.SGD([self.weight], lr=lr, weight_decay=lr / 2) for lr in (0.5, 0.25)]
 
-    with pytest.warns(UserWarning, match="return the loss"):
-        (row,) = fit(losses(1), gk.LossMonitor(), model=Manual()).rows
-    assert not any(key.startswith("loss/") for key in row)
+    (row,) = fit(losses(1), gk.LossMonitor(), model=Manual()).rows
     assert (row["lr/opt0/group0"], row["lr/opt1/group0"], row["lr/max"]) == (0.5, 0.25, 0.5)
     assert row["weight_decay/opt1/group0"] == 0.125
 

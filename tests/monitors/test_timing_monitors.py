@@ -32,8 +32,7 @@ def test_warmup_is_printed_and_left_out(clock, capsys):
     assert trainer.logger.column("speed/samples_per_second") == [1, 0.5]
     assert trainer.logger.column("speed/tokens_per_second") == [150, 75]
     printed = capsys.readouterr().out
-    assert printed.count("warm-up") == 2
-    assert "step 1: 20.000 s" in printed
+    assert printed == "gradkit: the speed figures leave out the start-up (step 0: 50.000 s, step 1: 20.000 s).\n"
 
 
 @pytest.mark.parametrize(("accumulation", "weights_only"), [(1, False), (2, False), (1, True)])
