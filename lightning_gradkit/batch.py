@@ -78,7 +78,8 @@ def _concat(a: Any, b: Any, path: str) -> Any:
             first, second = (f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (a, b))
             raise ValueError(f"{where}: it is {first} in the first, and {second} in the second.")
         return torch.cat([a, b])
-    ours, theirs = _fields(a), _fields(b)
+    ours = _fields(a)
+    theirs = _fields(b)
     if ours is None or theirs is None:
         raise ValueError(f"{where}: {type(a).__name__} in the first, {type(b).__name__} in the second.")
     paths = {key: f"{path}.{key}" if path else str(key) for key in (*ours, *theirs)}

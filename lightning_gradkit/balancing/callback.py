@@ -56,7 +56,9 @@ class LossWeightLog(KitCallback):
                 f"AdaptiveLossMixin cannot probe gradients under {type(trainer.strategy).__name__}. Use DDP, "
                 "FSDPStrategy or ModelParallelStrategy."
             )
+        compat.require_probing(trainer, pl_module)
         self.undo.callback(compat.keep_compiled_buffers())
+        self._counts = {}
         self._told = set()
         for ledger in self._ledgers():
             ledger.rule = None
@@ -69,7 +71,7 @@ class LossWeightLog(KitCallback):
             ledger.watch = LayerWatch(trainer.strategy.model or module, module._loss_rule().reuse_gradients)
             self.undo.callback(setattr, ledger, "watch", None)
             self.undo.callback(ledger.watch.close)
-            self._counts[_key(path, "nonfinite")] = float(ledger.nonfinite)
+            self._counts.setdefault(_key(path, "nonfinite"), float(ledger.nonfinite))
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._count_calls(0)
@@ -104,8 +106,12 @@ class LossWeightLog(KitCallback):
     def _end_evaluation(self, *_: Any, **__: Any) -> None:
         self._count_calls(None)
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_evaluation
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_evaluation
+    on_validation_batch_start = _begin_evaluation
+    on_validation_batch_end = _end_evaluation
+    on_test_batch_start = _begin_evaluation
+    on_test_batch_end = _end_evaluation
+    on_predict_batch_start = _begin_evaluation
+    on_predict_batch_end = _end_evaluation
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         return {
@@ -160,7 +166,16 @@ class LossWeightLog(KitCallback):
 
     def load_statistics(self, statistics: Any) -> None:
         for ledger, losses in zip(self._ledgers(), statistics, strict=True):
-            ledger.losses, ledger.calls_since_probe = dict(losses), {}  # the next call probes
+            ledger.losses = dict(losses)
+            ledger.calls_since_probe = {}  # the next call probes
+
+    def save_rank_state(self) -> dict[str, Any]:
+        """For ExactResume, so that no incident is lost or told twice."""
+        return {"counts": dict(self._counts), "told": sorted(self._told)}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        self._counts = dict(state["counts"])
+        self._told = set(state["told"])
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._count_calls(None)

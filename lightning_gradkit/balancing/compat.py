@@ -10,7 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..core.requirements import require
 from ..engine.framework import pl
+
+_FEATURE = "AdaptiveLossMixin"
+
+
+def require_probing(trainer: pl.Trainer, module: nn.Module) -> None:
+    require(_FEATURE, torch, "_C._current_graph_task_id", "Tensor._backward_hooks")
+    require(_FEATURE, nn.Module, "_load_from_state_dict", "_register_state_dict_hook")
+    require(_FEATURE, module, "_trainer", "_parameters")
+    require(_FEATURE, _launchers(), "_MultiProcessingLauncher")
+    if isinstance(trainer.strategy, pl.strategies.ModelParallelStrategy):
+        require(_FEATURE, trainer.strategy, "_device_mesh")
+
+
+def _launchers() -> Any:
+    return import_module(f"{pl.__name__}.strategies.launchers.multiprocessing")
 
 
 def attached_trainer(module: nn.Module) -> pl.Trainer | None:
@@ -50,8 +66,7 @@ def send_to_parent(trainer: pl.Trainer, module: nn.Module, key: str, state: dict
     The launcher returns only ``state_dict()``. Its metadata has room for more without a new key, and reaches
     ``_load_from_state_dict`` in the parent. The hook ends with the process.
     """
-    launchers = import_module(f"{pl.__name__}.strategies.launchers.multiprocessing")
-    if isinstance(trainer.strategy.launcher, launchers._MultiProcessingLauncher):
+    if isinstance(trainer.strategy.launcher, _launchers()._MultiProcessingLauncher):
         module._register_state_dict_hook(lambda _, __, ___, metadata: metadata.update({key: state}))
 
 
@@ -64,7 +79,9 @@ def keep_compiled_buffers() -> Callable[[], None]:
     config: Any = import_module("torch._functorch.config")
     if not getattr(config, "donated_buffer", False):
         return lambda: None
-    if import_module("torch._dynamo.convert_frame").output_codes.seen:
+    frames: Any = import_module("torch._dynamo.convert_frame")
+    require(_FEATURE, frames, "output_codes.seen")
+    if frames.output_codes.seen:
         torch.compiler.reset()
     config.donated_buffer = False
     return lambda: setattr(config, "donated_buffer", True)
@@ -86,6 +103,22 @@ class ShardedUnits:
         self._fsdp2 = list({id(state): state for state in states}.values())
         # torch 2.4 has no explicit prefetching.
         self._prefetches = any(hasattr(type(m), "set_modules_to_backward_prefetch") for m in modules)
+        self._require_internals(modules)
+
+    def _require_internals(self, modules: list[Any]) -> None:
+        for module in modules:
+            if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+                require(_FEATURE, module, "_get_fsdp_state")
+        for state in self._fsdp2:
+            context = ("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued")
+            require(_FEATURE, state, "_training_state", *context)
+        for group in self._groups():
+            require(_FEATURE, group, "_training_state", "_post_forward_indices", "reduce_grads", "fsdp_params")
+        for unit in self.fsdp1:
+            require(_FEATURE, unit, "_handle", "training_state", "backward_prefetch")
+            if unit._handle is not None:
+                flags = ("_training_state", "_needs_pre_backward_unshard", "flat_param._tensors")
+                require(_FEATURE, unit._handle, "prepare_gradient_for_backward", *flags)
 
     def __bool__(self) -> bool:
         return bool(self.fsdp1 or self._fsdp2)
@@ -150,7 +183,8 @@ def _shield_fsdp1(undo: ExitStack, unit: Any) -> None:
 
 
 def _reshard_fsdp1(unit: Any, before: Any) -> None:
-    handle, phases = unit._handle, type(before)
+    handle = unit._handle
+    phases = type(before)
     if handle._training_state not in (before, phases.BACKWARD_POST):
         handle._training_state = phases.FORWARD
         import_module("torch.distributed.fsdp._runtime_utils")._post_forward_reshard(unit, handle)

@@ -10,7 +10,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.hooks import RemovableHandle
 
+from ..engine.patches import Hook
 from . import compat
+
+_Hook = Hook  # the name in release 0.1.0's pickles of a module
 
 
 def weight_of(layer: object) -> Tensor:
@@ -23,20 +26,6 @@ def weight_of(layer: object) -> Tensor:
     return weight
 
 
-class _Hook:
-    """A module hook that does nothing in a copy or a pickle of the model."""
-
-    def __init__(self, action: Callable[..., None] | None = None) -> None:
-        self._action = action
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._action is not None:
-            self._action(*arguments)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Hook, ()
-
-
 class LayerWatch:
     """Follows the last layer through one ``fit``.
 
@@ -47,7 +36,8 @@ class LayerWatch:
     def __init__(self, root: nn.Module, keep_outputs: bool = False) -> None:
         self.units = compat.ShardedUnits(root)
         self.outputs: list[Tensor] = []
-        self._root, self._keep_outputs = root, keep_outputs
+        self._root = root
+        self._keep_outputs = keep_outputs
         self._layer: object = None
         self._handles: list[RemovableHandle] = []
         self._weights: dict[int, tuple[Tensor, GradientEdge]] = {}
@@ -59,17 +49,21 @@ class LayerWatch:
         # Hooks stay for as long as the layer does, since new ones would make torch.compile start again.
         if layer is not self._layer and layer is not None:
             self.close()
-            self._layer, self._recording = layer, True
+            self._layer = layer
+            self._recording = True
             self._attach(layer)
 
     def end_batch(self) -> None:
-        self._recording, self._weights, self.outputs = False, {}, []
+        self._recording = False
+        self._weights = {}
+        self.outputs = []
 
     def close(self) -> None:
         self.end_batch()
         for handle in self._handles:
             handle.remove()
-        self._layer, self._handles = None, []
+        self._layer = None
+        self._handles = []
 
     def targets(self, get_layer: Callable[[], object]) -> tuple[Tensor, list[Any]]:
         """A tensor of the weight's shape, and the points whose gradients add up to the weight's."""
@@ -92,13 +86,13 @@ class LayerWatch:
     def _attach(self, layer: object) -> None:
         if isinstance(layer, nn.Module) and is_parametrized(layer, "weight"):
             maker = layer.get_submodule("parametrizations.weight")
-            self._handles.append(maker.register_forward_hook(_Hook(self._note_result)))
+            self._handles.append(maker.register_forward_hook(Hook(self._note_result)))
             return
         weight = weight_of(layer)
         if isinstance(weight, nn.Parameter) and not (self.units.fsdp1 or self._keep_outputs):
             return
         for holder, name in compat.holders_of(self._root, weight):
-            note = _Hook(partial(self._note_attribute, holder, name))
+            note = Hook(partial(self._note_attribute, holder, name))
             around = [unit.module for unit in self.units.fsdp1 if holder in unit.module.modules()]
             # torch's older weight_norm, spectral_norm and pruning compute the weight in a hook of the layer.
             computed = hasattr(holder, f"{name}_v") or hasattr(holder, f"{name}_orig")
@@ -108,7 +102,7 @@ class LayerWatch:
             elif not isinstance(weight, nn.Parameter):
                 self._handles.append(holder.register_forward_pre_hook(note))
             if self._keep_outputs and not self.units:
-                self._handles.append(holder.register_forward_hook(_Hook(self._note_output)))
+                self._handles.append(holder.register_forward_hook(Hook(self._note_output)))
 
     def _is_live(self) -> bool:
         return self._recording and torch.is_grad_enabled() and not compat.in_backward()

@@ -72,7 +72,8 @@ class Ledger:
         table = table.where(good, torch.stack(list(old.values())))
         self.nonfinite = _on(self.nonfinite, device) + ~good
         for name, column, norm in zip(names, table.T, reading.norms, strict=True):
-            self.losses[name] = entry = dict(zip(defaults, column, strict=True))
+            entry = dict(zip(defaults, column, strict=True))
+            self.losses[name] = entry
             self.calls_since_probe[name] = 1
             self.windows[f"weight/{name}"].add(entry["weight"])
             self.windows[f"norm/{name}"].add(norm)
@@ -120,5 +121,7 @@ def ledger_of(module: Any) -> Ledger:
 
 def _on(value: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(device, wide_dtype(device))
+        # Apple's GPUs hold no float64, and cannot convert to it on the way to the host.
+        wide = wide_dtype(device)
+        return value.to(wide).to(device) if value.is_cpu else value.to(device).to(wide)
     return torch.full((), value, dtype=wide_dtype(device), device=device)

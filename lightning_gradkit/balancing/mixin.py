@@ -97,7 +97,8 @@ class AdaptiveLossMixin(Balanced):
 
 def _weigh(module: Any, losses: dict[str, Tensor], rule: Rule) -> tuple[Tensor, dict[str, Tensor]]:
     """The weights, and the terms that they are for."""
-    ledger, names = ledger_of(module), list(losses)
+    ledger = ledger_of(module)
+    names = list(losses)
     first = losses[names[0]]
     if not _is_training(module):
         weights = ledger.weights(names, first.device)
@@ -141,7 +142,8 @@ def _pair_names(ledger: Ledger, name: str | None, training: bool) -> tuple[str, 
         return f"{name}_reference", name
     number = 1
     if ledger.unnamed_calls is not None:
-        ledger.unnamed_calls = number = ledger.unnamed_calls + 1
+        ledger.unnamed_calls += 1
+        number = ledger.unnamed_calls
     while not training and number > 1 and f"other{number}" not in ledger.losses:
         number -= 1  # validation may ask more often than training did
     suffix = str(number) if number > 1 else ""

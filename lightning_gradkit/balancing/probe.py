@@ -19,7 +19,11 @@ from .layer import LayerWatch
 from .reuse import Replay, find_cut
 from .scale import ProbeScale, ScaleSearch
 
-_LOSS, _REACHED, _PEAK = -3, -2, -1  # the numbers that travel behind each gradient
+# The places of the numbers that travel behind each gradient.
+_LOSS = -3
+_REACHED = -2
+_PEAK = -1
+_EXTRAS = 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ class Probe:
         trainer: pl.Trainer | None,
         reuse: bool,
     ) -> None:
-        self._losses, self._units = losses, watch.units
+        self._losses = losses
+        self._units = watch.units
         self._weight, self._targets = watch.targets(get_layer)
         alone = trainer is not None and trainer.world_size == 1
         distributed = not alone and dist.is_available() and dist.is_initialized()
@@ -69,10 +74,12 @@ class Probe:
                     return reading
 
     def _attempt(self, factors: list[float]) -> tuple[Reading, Tensor]:
-        rows = self._exchange.new_rows(len(factors), extras=3)
-        replays, unreached = {}, []
+        rows = self._exchange.new_rows(len(factors), extras=_EXTRAS)
+        replays = {}
+        unreached = []
         for index, ((name, loss), factor) in enumerate(zip(self._losses.items(), factors, strict=True)):
-            row, cut = rows[index], self._cuts.get(name) or []
+            row = rows[index]
+            cut = self._cuts.get(name) or []
             found = self._backward(loss * factor if self._half else loss, [*self._targets, *cut])
             at_weight = [gradient for gradient in found[: len(self._targets)] if gradient is not None]
             part = self._exchange.add(row, at_weight)

@@ -33,7 +33,10 @@ def find_cut(loss: Tensor, outputs: Sequence[Tensor]) -> list[Tensor] | None:
 
 def _walk(edges: Iterable[_Edge], stops: Mapping[_Edge, Tensor]) -> tuple[dict[_Edge, Tensor], dict[Any, Tensor]]:
     """The stops that the graph leads to, and the leaves that it reaches without passing one."""
-    waiting, seen, reached, leaves = list(edges), {None}, {}, {}
+    waiting = list(edges)
+    seen = {None}
+    reached = {}
+    leaves = {}
     while waiting:
         edge = waiting.pop()
         node = edge[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core import arguments
 
 Memory = dict[str, Tensor]
+_TINY_NORM = 1e-12  # keeps a zero gradient from giving an infinite weight
 
 
 class Rule:
@@ -164,7 +165,7 @@ class ShareBalancer(Rule):
         mass = self.beta * memory["norm_mass"] + (1 - self.beta)
         shares = [self.shares.get(name, 1.0) for name in names]
         unit = self.total_norm / (sum(shares) or 1.0)
-        weights = _times(unit / (total / mass + 1e-12), shares)
+        weights = _times(unit / (total / mass + _TINY_NORM), shares)
         return weights, {"norm_sum": total, "norm_mass": mass}
 
 

@@ -8,6 +8,9 @@ _TARGET = 12  # for the gradient's largest entry
 _FLOOR = 7.0  # for the same; high, because that entry sums many far smaller gradients of activations
 _SLACK = 4
 _LIMIT = 40
+_FIRST_DESCENT = 4  # after an overflow
+_RISE_FROM_ZERO = 16
+_CLOSE_ENOUGH = 2  # between a scale that fits and one that overflows
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class ProbeScale:
     smaller or any amount larger.
     """
 
-    exponent: int = 12
+    exponent: int = _TARGET
     floor: float = _FLOOR  # lower where an overflow on the way to the layer puts the usual one out of reach
 
 
@@ -27,10 +30,11 @@ class ScaleSearch:
 
     def __init__(self, start: ProbeScale) -> None:
         self.result = start  # for the next batch
-        self._exponent, self._floor = start.exponent, start.floor
+        self._exponent = start.exponent
+        self._floor = start.floor
         self._fits: int | None = None
         self._overflows = _LIMIT + 1
-        self._descent = 4
+        self._descent = _FIRST_DESCENT
         self._done = False
 
     @property
@@ -46,11 +50,12 @@ class ScaleSearch:
         return not self._done
 
     def _after_fit(self, peak: float) -> int:
-        self._fits = exponent = self._exponent
+        exponent = self._exponent
+        self._fits = exponent
         size = math.log2(peak) if peak else -math.inf
-        if size < self._floor and self._overflows - exponent > 2:
+        if size < self._floor and self._overflows - exponent > _CLOSE_ENOUGH:
             self._floor = _FLOOR
-            wanted = min(exponent + (math.floor(_TARGET - size) if peak else 16), _LIMIT)
+            wanted = min(exponent + (math.floor(_TARGET - size) if peak else _RISE_FROM_ZERO), _LIMIT)
             return wanted if wanted < self._overflows else (exponent + self._overflows) // 2
         if peak:  # a zero gradient, like a NaN, says nothing about the next batch
             floor = self._floor if size >= self._floor else -math.inf
@@ -58,8 +63,10 @@ class ScaleSearch:
         return exponent
 
     def _after_overflow(self) -> int:
-        self._overflows, self._floor = self._exponent, _FLOOR
+        self._overflows = self._exponent
+        self._floor = _FLOOR
         if self._fits is None:
-            lower, self._descent = self._exponent - self._descent, 2 * self._descent
+            lower = self._exponent - self._descent
+            self._descent *= 2
             return max(lower, -_LIMIT)
-        return (self._fits + self._overflows) // 2 if self._overflows - self._fits > 2 else self._fits
+        return (self._fits + self._overflows) // 2 if self._overflows - self._fits > _CLOSE_ENOUGH else self._fits

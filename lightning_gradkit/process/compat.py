@@ -6,6 +6,16 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ..core.requirements import require
+
+
+def require_fork_hook(feature: str) -> None:
+    require(feature, multiprocessing.util, "register_after_fork")
+
+
+def require_frames(feature: str) -> None:
+    require(feature, sys, "_current_frames")
+
 
 def after_worker_fork(owner: Any, function: Callable[[Any], None]) -> None:
     """Call ``function(owner)`` in each forked worker, for as long as ``owner`` lives.

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -12,32 +11,25 @@ from torch import nn
 from ..core import arguments
 from ..engine import compat
 from ..engine.callback import KitCallback
-from ..engine.coordinator import members_of
+from ..engine.coordinator import callbacks_of, members_of
 from ..engine.framework import pl
 from ..engine.patches import shadow
 
 _SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
-
-
-def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 class _Compiled:
     """Stands in for a method on one object, so the module tree and its checkpoint keys stay as they are."""
 
     def __init__(self, eager: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.__wrapped__, self.compiled, self.called = eager, torch.compile(eager, **options), False
-        with suppress(ValueError):  # built-in functions have none
-            self.__signature__ = inspect.signature(eager)  # Lightning reads that of training_step
+        self.compiled = torch.compile(eager, **options)
+        self.called = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.called = True
         return self.compiled(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model, such as an average of its weights, must not run on the original's weights.
-        return _eager, (self.__wrapped__,)
 
 
 class DelayedCompile(KitCallback):
@@ -69,12 +61,11 @@ class DelayedCompile(KitCallback):
         self.after_steps = arguments.integer("after_steps", after_steps, at_least=0)
         self.dynamic = None if dynamic is None else arguments.flag("dynamic", dynamic)
         self.fullgraph = arguments.flag("fullgraph", fullgraph)
-        if not callable(backend):
-            backend = arguments.choice("backend", backend, torch.compiler.list_backends(exclude_tags=()))
-        self.backend = backend
-        modes = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-        self.mode = None if mode is None else arguments.choice("mode", mode, modes)
-        self._undo = ExitStack()
+        if callable(backend) or "." in str(backend):
+            self.backend: Any = arguments.function("backend", backend)
+        else:
+            self.backend = arguments.choice("backend", backend, torch.compiler.list_backends(exclude_tags=()))
+        self.mode = None if mode is None else arguments.choice("mode", mode, _MODES)
         self._waiting: list[tuple[Any, str]] = []
         self._compiled: list[_Compiled] = []
         self._steps = 0
@@ -86,6 +77,22 @@ class DelayedCompile(KitCallback):
         # Not in prepare: the model's own setup and configure_model may still build the target.
         self._steps = 0
         self._waiting = list(self._find(pl_module, self.target.split(".")))
+        self._check_cuda_graphs(trainer)
+
+    def _check_cuda_graphs(self, trainer: pl.Trainer) -> None:
+        uses_graphs = self.mode in _CUDA_GRAPH_MODES or self.backend == "cudagraphs"
+        accumulates = trainer.accumulate_grad_batches > 1 or callbacks_of(
+            trainer, pl.callbacks.GradientAccumulationScheduler
+        )
+        if not (uses_graphs and accumulates):
+            return
+        message = (
+            f"On a GPU, DelayedCompile(mode={self.mode!r}, backend={self.backend!r}) uses CUDA graphs, which "
+            "overwrite the gradients that an accumulation keeps. Use mode='default' or 'max-autotune-no-cudagraphs'."
+        )
+        if trainer.strategy.root_device.type != "cpu":
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -95,7 +102,7 @@ class DelayedCompile(KitCallback):
         options = {name: getattr(self, name) for name in ("dynamic", "backend", "mode", "fullgraph")}
         for owner, name in self._waiting:
             self._compiled.append(_Compiled(getattr(owner, name), options))
-            shadow(self._undo, owner, name, self._compiled[-1])
+            shadow(self.undo, owner, name, self._compiled[-1])
         self._waiting = []
         for member in members_of(trainer, KitCallback):
             member.restart_warmup()
@@ -104,8 +111,9 @@ class DelayedCompile(KitCallback):
         self._steps += not compat.is_accumulating(trainer)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        compiled, self._compiled, self._waiting = self._compiled, [], []
-        self._undo.close()
+        compiled = self._compiled
+        self._compiled = []
+        self._waiting = []
         if exception is None and compiled and not any(function.called for function in compiled):
             warnings.warn(
                 f"DelayedCompile had no effect: the model never called {self.target!r} under that name. If it "

@@ -6,22 +6,33 @@ import socket
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import arguments
 from ..engine import compat
 from ..engine.callback import KitCallback
+from ..engine.collectives import gather_objects, has_ranks
 from ..engine.framework import pl
 from ..engine.incidents import log
-from ..engine.job import is_interruption
+from ..engine.job import end_status
 from ..engine.outages import tolerate_outage
-from ..engine.paths import checked_dirpath, join, run_directory, write_atomically
+from ..engine.paths import checked_dirpath, is_url, join, run_directory, write_atomically
 from ..engine.record_format import without_secrets
-from .compat import thread_frames
+from .compat import require_frames, thread_frames
 
 FORMAT_VERSION = 1
 _START_UP_SECONDS = 600.0  # loading a model and its data makes no progress that a callback could see
 _PATIENCE_SECONDS = 10.0  # for a disk or bucket that hangs
+_CHECKS_PER_LIMIT = 4
+_LONGEST_CHECK_SECONDS = 5.0
+_ERROR_CHARACTERS = 500
+_DAY_SECONDS = 86_400
+
+
+class _Progress(NamedTuple):
+    state: str
+    monotonic_time: float
+    unix_time: float
 
 
 def _replace(directory: str, name: str, text: str) -> bool:
@@ -40,17 +51,20 @@ def _all_stacks() -> str:
     )
 
 
-class _Pulse:
+class _Threads:
     """The threads of one ``fit``. The watchdog has its own, because a dead disk may be what stalls the run."""
 
     def __init__(self, owner: "Heartbeat", trainer: pl.Trainer, directory: str) -> None:
-        self.owner, self.trainer, self.directory = owner, trainer, directory
-        self.stopped, self.wake = threading.Event(), threading.Event()
+        self.owner = owner
+        self.trainer = trainer
+        self.directory = directory
+        self.stopped = threading.Event()
+        self.wake = threading.Event()
         self.error: str | None = None
         self.mark("starting")
         self.stalled_at: object = None
         self.written: dict[str, Any] = {}
-        if "://" in directory:  # a bucket that hangs must not hold up the start
+        if is_url(directory):  # a bucket that hangs must not hold up the start
             self.wake.set()
         else:
             self.write()
@@ -61,16 +75,17 @@ class _Pulse:
 
     def mark(self, state: str) -> None:
         # One assignment, so that the threads read a consistent record.
-        self.progress = (state, time.monotonic(), time.time())
+        self.progress = _Progress(state, time.monotonic(), time.time())
 
     def status(self) -> dict[str, Any]:
-        progress, trainer = self.progress, self.trainer
+        progress = self.progress
+        trainer = self.trainer
         return {
             "version": FORMAT_VERSION,
-            "state": "stalled" if progress is self.stalled_at else progress[0],
+            "state": "stalled" if progress is self.stalled_at else progress.state,
             "step": compat.logger_step(trainer),
             "epoch": trainer.current_epoch,
-            "time": progress[2],
+            "time": progress.unix_time,
             "rank": trainer.global_rank,
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -95,16 +110,18 @@ class _Pulse:
     def watch(self) -> None:
         limit = self.owner.stall_seconds
         assert limit is not None
-        while not self.stopped.wait(min(limit / 4, 5.0)):
-            state, since, _ = progress = self.progress
-            idle = time.monotonic() - since
-            if progress is not self.stalled_at and idle > max(limit, _START_UP_SECONDS * (state == "starting")):
+        while not self.stopped.wait(min(limit / _CHECKS_PER_LIMIT, _LONGEST_CHECK_SECONDS)):
+            progress = self.progress
+            idle = time.monotonic() - progress.monotonic_time
+            allowed = max(limit, _START_UP_SECONDS) if progress.state == "starting" else limit
+            if progress is not self.stalled_at and idle > allowed:
                 self.stalled_at = progress
                 self.wake.set()
-                self.raise_alarm(state, idle)
+                self.raise_alarm(progress.state, idle)
 
     def raise_alarm(self, state: str, idle: float) -> None:
-        rank, stacks = self.trainer.global_rank, _all_stacks()
+        rank = self.trainer.global_rank
+        stacks = _all_stacks()
         name = f"stacks_rank{rank}.txt"
         log.warning("gradkit: the threads of rank %d are here:\n%s", rank, stacks)
         message = f"Rank {rank} has made no progress for {idle:.3g} s while {state}. Its stacks are in {name}."
@@ -112,11 +129,9 @@ class _Pulse:
         _replace(self.directory, name, f"{message}\n\n{stacks}")
 
     def stop(self, exception: BaseException | None) -> None:
-        if exception is None:
-            self.mark("finished")
-        else:
-            self.error = f"{type(exception).__name__}: {exception}"[:500]
-            self.mark("interrupted" if is_interruption(exception) else "failed")
+        if exception is not None:
+            self.error = f"{type(exception).__name__}: {exception}"[:_ERROR_CHARACTERS]
+        self.mark(end_status(self.trainer, exception))
         self.stopped.set()
         self.wake.set()
         for thread in self.threads:
@@ -143,15 +158,13 @@ class Heartbeat(KitCallback):
         stall_seconds: float | None = None,
     ) -> None:
         super().__init__()
+        require_frames("Heartbeat")
         self.dirpath = checked_dirpath(dirpath)
-        self.interval_seconds = arguments.number("interval_seconds", interval_seconds, above=0, at_most=86_400)
+        self.interval_seconds = arguments.number("interval_seconds", interval_seconds, above=0, at_most=_DAY_SECONDS)
         self.stall_seconds = (
             None if stall_seconds is None else arguments.number("stall_seconds", stall_seconds, above=0)
         )
-        self._pulse: _Pulse | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pulse": None}
+        self._threads: _Threads | None = None
 
     def identity(self) -> dict[str, Any]:
         return {} if self.dirpath is None else {"dirpath": without_secrets(self.dirpath)}
@@ -160,18 +173,23 @@ class Heartbeat(KitCallback):
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         # Only rank 0 knows the logger's version. Nothing after this point needs the other ranks.
-        directory = self.dirpath or trainer.strategy.broadcast(run_directory(trainer) if trainer.is_global_zero else "")
-        self._pulse = _Pulse(self, trainer, directory)
+        directory = self.dirpath or (run_directory(trainer) if trainer.is_global_zero else "")
+        if self.dirpath is None and has_ranks(trainer):
+            directory = gather_objects(directory)[0]
+        elif not directory:  # ranks without torch.distributed, as on TPUs
+            directory = run_directory(trainer)
+        self._threads = _Threads(self, trainer, directory)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        pulse, self._pulse = self._pulse, None
-        if pulse is not None:
-            pulse.stop(exception)
+        threads = self._threads
+        self._threads = None
+        if threads is not None:
+            threads.stop(exception)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._mark("training")
-        if self._pulse is not None:
-            self._pulse.wake.set()
+        if self._threads is not None:
+            self._threads.wake.set()
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._mark("training")
@@ -194,5 +212,5 @@ class Heartbeat(KitCallback):
         self._mark("saving")
 
     def _mark(self, state: str) -> None:
-        if self._pulse is not None:
-            self._pulse.mark(state)
+        if self._threads is not None:
+            self._threads.mark(state)

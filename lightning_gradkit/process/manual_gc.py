@@ -7,9 +7,10 @@ from ..core import arguments
 from ..engine import compat
 from ..engine.callback import KitCallback
 from ..engine.framework import pl
-from .compat import after_worker_fork
+from .compat import after_worker_fork, require_fork_hook
 
-_YOUNG, _ALL = 1, 2
+_YOUNG_GENERATIONS = 1
+_ALL_GENERATIONS = 2
 
 
 class _Suspension:
@@ -39,16 +40,17 @@ class ManualGC(KitCallback):
         self.every_n_steps = arguments.integer("every_n_steps", every_n_steps)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
         self.full_every_n_steps = arguments.integer("full_every_n_steps", full_every_n_steps)
-        self._suspension: _Suspension | None = None
-        self._steps = self._validation_batches = 0
+        self._is_suspended = False
+        self._steps = 0
+        self._validation_batches = 0
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._steps = self._validation_batches = 0
+        require_fork_hook("ManualGC")
+        self._steps = 0
+        self._validation_batches = 0
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        suspension, self._suspension = self._suspension, None
-        if suspension is not None:
-            suspension.end()
+        self._is_suspended = False
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._suspend_after_warmup()
@@ -65,13 +67,14 @@ class ManualGC(KitCallback):
         self._collect_if_due(self._validation_batches)
 
     def _suspend_after_warmup(self) -> None:
-        if self._prepared and self._suspension is None and self._steps >= self.warmup_steps:
-            self._suspension = _Suspension()
+        if self._prepared and not self._is_suspended and self._steps >= self.warmup_steps:
+            self._is_suspended = True
+            self.undo.callback(_Suspension().end)
 
     def _collect_if_due(self, count: int) -> None:
-        if self._suspension is None:
+        if not self._is_suspended:
             return
         if count % self.full_every_n_steps == 0:
-            gc.collect(_ALL)
+            gc.collect(_ALL_GENERATIONS)
         elif count % self.every_n_steps == 0:
-            gc.collect(_YOUNG)
+            gc.collect(_YOUNG_GENERATIONS)
