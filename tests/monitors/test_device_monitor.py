@@ -56,6 +56,7 @@ def two_cards(monkeypatch):
         "nvmlShutdown": lambda: calls.append("shutdown"),
         "nvmlDeviceGetHandleByUUID": ["GPU-aa", "GPU-bb"].index,
         "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=[5, 97][card]),
+        "nvmlDeviceGetTemperatureV": unsupported,
         "nvmlDeviceGetTemperature": lambda card, _: [30, 71][card],
         "nvmlDeviceGetPowerUsage": lambda card: [60_000, 350_500][card],
         "nvmlDeviceGetClockInfo": unsupported,
@@ -71,6 +72,15 @@ def test_sensors_read_the_physical_card_and_skip_what_it_lacks(two_cards):
         values = GpuSensors(torch.device("cuda:0"), undo).read()
     assert values == {"utilization_percent": 97, "temperature_celsius": 71, "power_watts": 350.5}
     assert two_cards == ["init", "shutdown"]
+
+
+def test_the_temperature_is_read_without_the_call_that_cuda_14_drops(two_cards, monkeypatch):
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetTemperature")
+    with ExitStack() as undo:
+        sensors = GpuSensors(torch.device("cuda:0"), undo)
+        assert sensors.read() == {"utilization_percent": 97, "power_watts": 350.5}
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperatureV", lambda card, _: [30, 72][card])
+        assert sensors.read()["temperature_celsius"] == 72
 
 
 def test_missing_bindings_name_the_extra(monkeypatch):

@@ -1,6 +1,7 @@
 import copy
 import io
 import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -254,3 +255,24 @@ def test_a_plugin_from_the_other_import_name_is_refused_with_the_right_one(name)
     with pytest.raises(Exception, match="import lightning_gradkit as gk") as second:
         make_trainer(plugins=[getattr(old_name, name)()])
     assert "FSDP" not in f"{first.value}{second.value}"
+
+
+def test_a_step_of_148_tensors_takes_few_launches_and_no_wait(twin):
+    class Wide(Slope):
+        def __init__(self):
+            super().__init__()
+            self.more = nn.ParameterList(torch.ones(4) for _ in range(146))
+
+        def loss(self, batch):
+            return sum((parameter * batch).float().sum() for parameter in self.parameters())
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                self.trace = tracing.enter_context(twin.traced())
+            if batch_idx == 4:
+                tracing.close()
+
+    with ExitStack() as tracing:
+        fit(model := Wide(), slopes(5), masters(), log_every_n_steps=50)
+    assert 0 < model.trace.of_kit("launch").total() <= 20
+    assert not model.trace.of_kit("wait")

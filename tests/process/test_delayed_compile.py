@@ -8,7 +8,7 @@ from torch import nn
 
 import lightning_gradkit as gk
 from lightning_gradkit.monitors import step_clock
-from tests.support.health import Clock, loader
+from tests.support.health import Clock, Scripted, loader, losses
 from tests.support.trainers import make_trainer
 
 
@@ -150,3 +150,9 @@ def test_compile_time_is_warmup_to_the_speed_monitor(monkeypatch):
     trainer = make_trainer(gk.SpeedMonitor(warmup_steps=1), gk.DelayedCompile("head", 2, backend=slow_backend))
     trainer.fit(Timed(), data())
     assert trainer.logger.column("speed/step_seconds") == [1, 1]
+
+
+def test_cuda_graphs_with_accumulation_are_refused_on_a_device(twin):
+    trainer = make_trainer(gk.DelayedCompile("loss", mode="reduce-overhead"), accumulate_grad_batches=2)
+    with pytest.raises(ValueError, match="max-autotune-no-cudagraphs"):
+        trainer.fit(Scripted(), losses(1, 2))

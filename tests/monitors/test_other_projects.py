@@ -1,0 +1,226 @@
+"""What the monitors make of steps, outputs and optimizers that were not written for them."""
+
+import json
+import math
+import warnings
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+
+import lightning_gradkit as gk
+from tests.support.health import Scripted, batch, kind_of, loader, losses
+from tests.support.trainers import fp16_plugin, make_trainer
+
+from .test_loss_monitor import fit
+
+SAMPLE = Path(__file__).parent.parent / "samples" / "loss_monitor_v2.json"
+
+
+class Manual(Scripted):
+    """Runs ``script(self, loss, *optimizers)``, where ``loss(k)`` is k times the batch's loss."""
+
+    automatic_optimization = False
+
+    def __init__(self, script, optimizers=1):
+        super().__init__()
+        self.script, self.count = script, optimizers
+
+    def training_step(self, batch):
+        optimizers = self.optimizers() if self.count > 1 else [self.optimizers()]
+        return self.script(self, lambda factor=1: factor * self.loss(batch), *optimizers)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.parameters(), lr=0.1) for _ in range(self.count)]
+
+
+def one_step(model, loss, optimizer, *factors):
+    optimizer.zero_grad()
+    for factor in factors or [1]:
+        model.manual_backward(loss(factor))
+    optimizer.step()
+
+
+def adversarial(model, loss, generator, critic):
+    one_step(model, loss, critic, 1, 2)  # real and fake
+    one_step(model, loss, critic, 2, 3)
+    one_step(model, loss, generator, 10)
+    return {"gap": 7.0}
+
+
+def two_pass(model, loss, optimizer):
+    model.manual_backward(loss())
+    one_step(model, loss, optimizer, 5)
+    optimizer.zero_grad()
+
+
+def returns_its_own(model, loss, optimizer):
+    one_step(model, loss, optimizer)
+    return loss(3)
+
+
+@pytest.mark.parametrize(
+    ("script", "optimizers", "expected"),
+    [
+        (one_step, 1, {"loss": 2}),
+        (adversarial, 2, {"loss": 28, "loss/opt0": 20, "loss/opt1": 8, "loss/gap": 7}),
+        (two_pass, 1, {"loss": 2}),
+        (returns_its_own, 1, {"loss": 6}),
+    ],
+)
+def test_the_loss_comes_from_the_backward_if_none_is_returned(script, optimizers, expected, either_path):
+    (row,) = fit(losses(1, 3), gk.LossMonitor(), model=Manual(script, optimizers), log_every_n_steps=2).rows
+    assert {key.removesuffix("/mean"): value for key, value in row.items() if key.endswith("/mean")} == expected
+
+
+def test_the_loss_of_a_backward_is_unscaled():
+    plugin = fp16_plugin(init_scale=64.0, growth_interval=1)
+    assert fit(losses(1, 3), gk.LossMonitor(), model=Manual(one_step), plugins=plugin).column("loss/mean") == [1, 3]
+
+
+def test_a_backward_that_lightning_does_not_see_is_mentioned():
+    with pytest.warns(UserWarning, match="return the loss"):
+        fit(losses(1), gk.LossMonitor(), model=Manual(lambda model, loss, optimizer: loss().backward()))
+
+
+class Returning(Scripted):
+    """Its ``validation_step`` logs and returns what ``script(loss)`` gives."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script, self.score = script, torchmetrics.MeanMetric()
+
+    def validation_step(self, batch, batch_idx):
+        logged, returned = self.script(self, batch["loss"].mean())
+        self.log_dict(logged, batch_size=3)
+        return returned
+
+
+VALIDATIONS = {
+    "the logged loss": (lambda _, loss: ({"val_loss": loss, "val_acc": 1 / loss}, loss), True),
+    "a sum of logged parts": (lambda _, loss: ({"val/kl_loss": loss / 2, "val/rec_loss": loss / 2}, loss), True),
+    "nothing logged": (lambda _, loss: ({}, loss), True),
+    "a dice loss": (lambda _, loss: ({"dice_loss": loss}, loss), True),
+    "a dict that says so": (lambda _, loss: ({"val_loss": 2 * loss}, {"loss": loss}), True),
+    "not the logged loss": (lambda _, loss: ({"val/loss": loss}, 1 / loss), False),
+    "a logged score": (lambda _, loss: ({"val_acc1": loss.item()}, loss), False),
+    "a torchmetrics score": (lambda model, loss: ({"val_f1": model.score}, model.score(loss)), False),
+    "a share of the batch": (lambda _, loss: ({}, (torch.arange(12) < 10 * loss).float().mean()), False),
+}
+
+
+@pytest.mark.parametrize("case", VALIDATIONS)
+def test_a_bare_score_is_not_passed_off_as_a_loss(case):
+    script, is_loss = VALIDATIONS[case]
+    validation = loader([batch(0.31, size=12), batch(0.47, size=12)])
+    log = fit(losses(1), gk.LossMonitor(), model=Returning(script), validation=validation, max_epochs=2)
+    assert log.column("loss/validation") == pytest.approx([0.39] * 2 * is_loss)
+
+
+def test_a_watcher_of_the_key_still_gets_it():
+    model = Returning(VALIDATIONS["a logged score"][0])
+    stopper = pl.callbacks.EarlyStopping("loss/validation", mode="max")
+    fit(losses(1), gk.LossMonitor(), stopper, model=model, validation=losses(0.25))
+    assert stopper.best_score == 0.25
+
+
+class Opaque:
+    __slots__ = ()
+
+
+ODD_VALUES = [
+    "text",
+    None,
+    Opaque(),
+    {"inner": torch.tensor(1.0)},
+    [torch.ones(2), torch.ones(3)],
+    np.array(["a"]),
+    torch.tensor(1j),
+    torch.ones(0),
+    torch.ones(3).to_sparse(),
+    torch.tensor(3),
+]
+
+
+def test_odd_batches_outputs_and_rates_bring_no_error_and_no_warning():
+    class Odd(Scripted):
+        def training_step(self, batch, batch_idx):
+            return {"loss": self.weight + 1, "odd": ODD_VALUES[batch_idx], 7: 0.5, ("a", "b"): 0.25}
+
+        def validation_step(self, batch, batch_idx):
+            return ODD_VALUES[batch_idx] if self.current_epoch else {"loss": ODD_VALUES[batch_idx]}
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.param_groups[0]["weight_decay"] = np.float32(0)
+            optimizer.add_param_group({"params": [], "lr": None, "weight_decay": (0.1, 0.2)})
+            optimizer.step = lambda closure: closure()
+            return optimizer
+
+    trainer = make_trainer(gk.GradKit(checkup=False), max_epochs=2, log_every_n_steps=5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(Odd(), loader([Opaque()] * 10), loader([Opaque()] * 10))
+    assert [str(each.message) for each in caught if "gradkit" in each.filename] == []
+    assert trainer.logger.column("loss/mean") == [1] * 4
+    assert trainer.logger.column("lr/max") == [0.1] * 4
+
+
+def test_outputs_named_after_the_step_do_not_make_endless_keys():
+    class Numbering(Scripted):
+        def training_step(self, batch):
+            return {"loss": self.loss(batch), **{f"{self.global_step}_{i}": 1.0 for i in range(200)}}
+
+    (row,) = fit(losses(1, 2, 3), gk.LossMonitor(), model=Numbering(), log_every_n_steps=3).rows
+    assert sum(key.endswith("/mean") for key in row) == 257
+
+
+def test_rows_after_a_validation_inside_an_accumulation_equal_the_unbroken_runs():
+    data = loader(batch(1 / (i + 3), slope=1 / (i + 7), kind="abc"[i % 3]) for i in range(8))
+
+    class Keep(pl.callbacks.Checkpoint):
+        def on_validation_end(self, trainer, module):
+            trainer.save_checkpoint(f"batch{trainer.fit_loop.batch_idx}.ckpt")
+
+    def rows(*callbacks, **start):
+        monitors = [gk.LossMonitor(group_by=kind_of), gk.GradMonitor(weight_norms=True), gk.ExactResume()]
+        options = {"accumulate_grad_batches": 2, "val_check_interval": 3, "log_every_n_steps": 4}
+        trainer = make_trainer(*monitors, *callbacks, enable_checkpointing=bool(callbacks), precision=64, **options)
+        trainer.fit(Scripted(), data, losses(2), **start)
+        return trainer.logger.rows
+
+    whole = rows(Keep())
+    assert rows(ckpt_path="batch2.ckpt") == whole[1:]
+
+
+def test_the_stored_sample_of_version_2_goes_on():
+    monitor = gk.LossMonitor(group_by=kind_of)
+    monitor.load_state_dict(json.loads(SAMPLE.read_text()))
+    (row,) = fit(loader([batch(6, kind="a")]), monitor).rows
+    assert (row["loss/mean"], row["loss/nonfinite"], row["data/samples_seen"]) == (3, 1, 8)
+    assert (row["grad/kind/a/norm"], row["grad/kind/b/norm"]) == (1, 1)
+
+
+@pytest.mark.parametrize("plugins", [list, lambda: [gk.MasterWeightsPrecision()]], ids=["fp32", "masters"])
+def test_a_dead_device_does_not_hide_the_failure(twin, plugins):
+    heard = []
+
+    class Dying(Scripted):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 2:
+                twin.set_rules(dead=True)
+                raise ZeroDivisionError
+
+    class Last(pl.Callback):
+        def on_exception(self, trainer, module, exception):
+            heard.append(type(exception))
+
+    callbacks = [gk.GradKit(dirpath="run"), gk.SpeedMonitor(count_tokens=lambda batch: batch["loss"].sum()), Last()]
+    trainer = make_trainer(*callbacks, gk.ManualGC(warmup_steps=0), plugins=plugins(), log_every_n_steps=50)
+    with pytest.raises((ZeroDivisionError, RuntimeError)):  # Lightning's own teardown moves the model
+        trainer.fit(Dying(), losses(1, 2, math.pi, 4))
+    assert heard == [ZeroDivisionError]
+    assert json.loads(Path("run/heartbeat.json").read_text())["state"] == "failed"
