@@ -4,10 +4,8 @@ import io
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -17,7 +15,7 @@ from ..engine.buffers import BufferKeeper
 from ..engine.framework import pl
 from ..engine.outages import tolerate_outage
 from ..engine.patches import shadow
-from ..engine.paths import run_directory
+from ..engine.paths import join, run_directory, write_atomically
 from .locator import Locator
 
 BATCH_FORMAT = 1
@@ -28,10 +26,9 @@ MAX_BATCH_BYTES = 100 * 2**20
 class Evidence:
     """Holds references to the batches of the current step, and only if something was asked for."""
 
-    def __init__(self, save_batches: bool | str | Path, locate: bool) -> None:
-        word = str(save_batches).lower()
-        self.saves = word not in ("false", "none")
-        self.dirpath = None if word == "true" else str(save_batches)
+    def __init__(self, save_batches: bool | str, locate: bool) -> None:
+        self.saves = bool(save_batches)
+        self.dirpath = save_batches if isinstance(save_batches, str) else None
         self.locate = locate
         self.saved = 0
         self._batches: list[tuple[Any, int, int, list[Tensor]]] = []
@@ -49,8 +46,8 @@ class Evidence:
         if not self.saves or self.saved >= MAX_SAVED_BATCHES:
             return None
         self.saved += 1
-        folder = self.dirpath or f"{trainer.strategy.broadcast(run_directory(trainer))}/bad_batches"
-        path = f"{folder}/step{compat.logger_step(trainer)}_rank{rank}.pt"
+        folder = self.dirpath or join(trainer.strategy.broadcast(run_directory(trainer)), "bad_batches")
+        path = join(folder, f"step{compat.logger_step(trainer)}_rank{rank}.pt")
         written = trainer.global_rank == rank and self._write(path)
         return path if trainer.strategy.broadcast(written, src=rank) else None
 
@@ -66,8 +63,7 @@ class Evidence:
                 torch.save({"version": BATCH_FORMAT, "batches": copies}, content)
             if max(sum(sizes), content.tell()) > MAX_BATCH_BYTES:
                 raise OSError(f"it is larger than the limit of {MAX_BATCH_BYTES // 2**20} MiB")
-            with fsspec.open(path, "wb", expand=False) as file:
-                file.write(content.getbuffer())
+            write_atomically(path, content.getvalue())
         return not saving.failed
 
     def replay(self, trainer: pl.Trainer) -> tuple[str, str] | None:

@@ -38,10 +38,10 @@ class Guard(GradientCallback):
         joint: bool = False,
     ) -> None:
         super().__init__(optimizers, log_every_n_steps, rank_local, joint)
-        self.save_batches = save_batches
+        self.save_batches = arguments.flag_or_folder("save_batches", save_batches)
         self.locate = arguments.flag("locate", locate)
         self.restore_buffers = arguments.flag("restore_buffers", restore_buffers)
-        self._evidence = Evidence(save_batches, self.locate)
+        self._evidence = Evidence(self.save_batches, self.locate)
         self._in_a_row: dict[int, int] = {}
         self._flagged: list[tuple[StepRecord, str, str, dict[str, Any], type[Exception] | None]] = []
 

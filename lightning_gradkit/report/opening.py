@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import fsspec
+from ..engine.paths import write_atomically
 
 
 def checked_path(path: Any) -> str:
@@ -24,7 +24,4 @@ def report_extra() -> Iterator[None]:
 
 
 def save_page(page: str, path: str | os.PathLike) -> None:
-    storage, target = fsspec.core.url_to_fs(os.fspath(path))
-    if "file" in storage.protocol:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-    storage.pipe_file(target, page.encode(errors="replace"))
+    write_atomically(os.fspath(path), page.encode(errors="replace"))

@@ -12,6 +12,7 @@ from typing import Any
 import fsspec
 
 from ..engine.outages import tolerate_outage
+from ..engine.paths import open_filesystem
 from . import search
 from .parts import NEEDED_FIELDS, Line, Part, read_lines
 
@@ -130,7 +131,7 @@ def _with_distant_parents(
     while (link := chain[-1].parent) and link["attempt"] not in attempts:
         same_kind = fsspec.utils.get_protocol(link["folder"]) in storage.protocol
         with tolerate_outage(f"Reading {link['folder']}"), suppress(ImportError):
-            parts = search.list_folder(*fsspec.core.url_to_fs(link["folder"], **(options if same_kind else {})))[0]
+            parts = search.list_folder(*open_filesystem(link["folder"], **(options if same_kind else {})))[0]
             attempts.update(_parse(part for part in parts if part.attempt not in attempts))
         # An attempt that is lost must not take those before it along.
         parent = link["attempt"]

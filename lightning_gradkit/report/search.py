@@ -8,6 +8,7 @@ from typing import Any
 import fsspec
 
 from ..engine import record_format as record
+from ..engine.paths import open_filesystem
 from .parts import Part
 
 _NEAREST_DEPTH = 3  # enough for <project>/lightning_logs/version_0
@@ -16,8 +17,7 @@ _FOLDERS_A_LEVEL = 5000
 
 
 def open_location(location: str, storage_options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    record.check_protocol(location)
-    storage, root = fsspec.core.url_to_fs(location, **storage_options)
+    storage, root = open_filesystem(location, **storage_options)
     storage.invalidate_cache()  # the run may have written since the last call
     if not storage.exists(root):
         raise FileNotFoundError(f"{record.without_secrets(location)} does not exist.")

@@ -57,7 +57,8 @@ class LRSchedule(GradientCallback):
         optimizers: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(optimizers)
-        self.name = name if callable(name) else arguments.choice("name", name, NAMES)
+        is_function = callable(name) or "." in str(name)
+        self.name: Any = arguments.function("name", name) if is_function else arguments.choice("name", name, NAMES)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
         self.total_steps = None if total_steps is None else arguments.integer("total_steps", total_steps)
         self.floor = arguments.number("floor", floor, at_least=0, at_most=1)

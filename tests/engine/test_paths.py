@@ -34,7 +34,10 @@ def test_a_folder_with_two_colons_is_no_chain(form, tmp_path):
 
 def test_a_bucket_may_have_such_a_folder_and_a_real_chain_still_works(tmp_path):
     paths.write_atomically("memory://colons/a::b/file", b"kept")
-    assert fsspec.filesystem("memory").cat_file("/colons/a::b/file") == b"kept"
+    filesystem, path = paths.open_filesystem("memory://colons/a::b/file")
+    assert path.endswith("colons/a::b/file")
+    assert filesystem.cat_file(path) == b"kept"
+    filesystem.rm_file(path)
     paths.write_atomically("memory://colons/plain", b"cached")
     filesystem, path = paths.open_filesystem("simplecache::memory://colons/plain")
     assert filesystem.cat_file(path) == b"cached"

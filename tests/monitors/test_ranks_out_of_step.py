@@ -51,7 +51,17 @@ def watching():
     ]
 
 
+class MayBeEmpty(Scripted):
+    def __init__(self):
+        super().__init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+
+
 class Validated(Regression):
+    def __init__(self):
+        super().__init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+
     def validation_step(self, batch, batch_idx):
         return batch_loss(self.net, batch)
 
@@ -68,7 +78,7 @@ LAYOUTS = {
     "rank 1 has an empty stream": lambda: (loader(make_batches(4)), stream(make_batches(own(2, 0))), {}),
     "only rank 0 has a loader": lambda: (
         loader(make_batches(4)),
-        own(loader(make_batches(2)), None),
+        own(stream(make_batches(2)), None),
         {"val_check_interval": 2},
     ),
 }
@@ -112,9 +122,9 @@ def test_a_rank_without_validation_batches_learns_the_others_loss(two_ranks, emp
         validation = losses() if dist.get_rank() == empty_rank else losses(2, 4)
         stopper = pl.callbacks.EarlyStopping("loss/mean", patience=9, check_on_train_epoch_end=True)
         trainer = ddp_trainer(gk.LossMonitor(), stopper, max_epochs=2, log_every_n_steps=50, val_check_interval=2)
-        trainer.fit(Scripted(), losses(*own([1, 2, 3], [5, 6, 7])), validation)
+        trainer.fit(MayBeEmpty(), losses(*own([1, 2, 3], [5, 6, 7])), validation)
         alone = ddp_trainer(gk.LossMonitor())
-        alone.validate(Scripted(), validation, verbose=False)
+        alone.validate(MayBeEmpty(), validation, verbose=False)
         results = [each.callback_metrics["loss/validation"].item() for each in (trainer, alone)]
         return results, stopper.best_score.item(), trainer.logger.column("loss/validation")
 
