@@ -76,11 +76,7 @@ LAYOUTS = {
     "uneven accumulation": lambda: (stream(make_batches(own(4, 6))), None, {"accumulate_grad_batches": 2}),
     "rank 0 has no validation": lambda: (loader(make_batches(4)), loader(make_batches(own(0, 2))), {}),
     "rank 1 has an empty stream": lambda: (loader(make_batches(4)), stream(make_batches(own(2, 0))), {}),
-    "only rank 0 has a loader": lambda: (
-        loader(make_batches(4)),
-        own(stream(make_batches(2)), None),
-        {"val_check_interval": 2},
-    ),
+    "own intervals": lambda: (loader(make_batches(6)), stream(make_batches(2)), {"val_check_interval": own(2, 3)}),
 }
 
 
