@@ -217,7 +217,8 @@ class RunRecorder(KitCallback):
             return
         # Once per fit: a rank that stalls must already know where to say so.
         own = (record.new_name(), self._state, run_directory(trainer))
-        attempt, parent, log_directory = gather_objects(own)[0] if has_ranks(trainer) else own
+        of_rank_zero = gather_objects(own)[0] if has_ranks(trainer) else trainer.strategy.broadcast(own)
+        attempt, parent, log_directory = of_rank_zero
         run = parent.get("run", attempt)
         default_folder = join(log_directory, record.SUBFOLDER, run)
         folder = default_folder if self.dirpath is None else join(self.dirpath, run)

@@ -54,7 +54,9 @@ def read_lines(part: Part) -> list[Line]:
     lines = []
     damaged = []
     for number, (text, line) in enumerate(zip(texts, _decode_all(texts), strict=True), 1):
-        if _is_whole(line):
+        if _is_sound_row(line):
+            lines.append(line)
+        elif _is_whole(line):
             _check_version(part, line)
             if _drop_bad_values(line):
                 damaged.append(number)
@@ -83,6 +85,17 @@ def _decode(text: str) -> Any:
         return record.decode(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _is_sound_row(line: Any) -> bool:
+    """The quick way, for nearly all lines."""
+    try:
+        sum(line["metrics"].values(), 0.0)
+        step = line["step"]
+        is_row = line["type"] == "row" and type(line.get("stage", "")) is str
+    except (TypeError, KeyError, AttributeError, OverflowError):
+        return False
+    return is_row and type(step) is int and 0 <= step < _LARGEST_STEP
 
 
 def _is_whole(line: Any) -> bool:

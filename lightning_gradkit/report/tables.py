@@ -1,5 +1,6 @@
 """Joins a run's attempts into tables, in which a replayed step appears once."""
 
+import itertools
 import math
 import posixpath
 from collections import defaultdict
@@ -56,7 +57,8 @@ def _kept(chain: list[Attempt], kind: str) -> list[list[Line]]:
     end = math.inf  # the step at which a later attempt took over
     saved = None  # the time of the last line before the checkpoint that it began from
     for attempt in reversed(chain):
-        kept.append([line for line in attempt.lines[kind] if _stands(line, end, saved)])
+        lines = attempt.lines[kind]
+        kept.append(lines if end == math.inf else [line for line in lines if _stands(line, end, saved)])
         if attempt.first_step is not None:
             end = min(end, attempt.first_step)
         saved = _seconds(attempt.parent or {}, "written") if end < math.inf else None
@@ -83,7 +85,8 @@ def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, 
     table = np.full((len(steps), len(places)), np.nan)
     source = np.full(table.shape, -1, dtype=np.int32)  # of two values for one cell, the later line's counts
     for (stage, keys), members in blocks.items():
-        values = np.array([list(rows[place]["metrics"].values()) for place in members], dtype=float)
+        numbers = itertools.chain.from_iterable([rows[place]["metrics"].values() for place in members])
+        values = np.fromiter(numbers, dtype=float).reshape(len(members), len(keys))
         cells = np.ix_(positions[members], np.array([places[columns[stage, key]] for key in keys], dtype=int))
         order = np.array(members)[:, None]
         table[cells] = np.where(order > source[cells], values, table[cells])
