@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..core.devices import read_scalars
+from ..core.devices import is_host, read_scalars
 from . import compat
 from .framework import pl
 from .meetings import Meetings, Stage, watchers_of
@@ -59,7 +59,8 @@ class Rows:
 
     def publish(self, trainer: pl.Trainer, metrics: Metrics, step: int, epoch: int) -> None:
         """Send one row to ``callback_metrics``, every logger and every member."""
-        riders = [(member, unread) for member in self._members if (unread := member.unread())]
+        has_transfer = any(isinstance(value, Tensor) and not is_host(value.device) for value in metrics.values())
+        riders = [(member, unread) for member in self._members if has_transfer and (unread := member.unread())]
         values = iter(read_scalars([*(value for _, unread in riders for value in unread), *metrics.values()]))
         for member, unread in riders:
             member.take_read([next(values) for _ in unread])

@@ -5,6 +5,7 @@ from the device, and can start a collective on one rank alone.
 """
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +23,7 @@ def check_logged_values(trainer: pl.Trainer) -> None:
         "_logger_connector._logged_metrics",
         "_logger_connector._callback_metrics",
     )
-    results = pl.trainer.connectors.logger_connector.result
+    results = import_module(f"{pl.__name__}.trainer.connectors.logger_connector.result")
     entry = results._ResultMetric(results._Metadata("training_step", "loss"), is_tensor=False)
     require("RunRecorder", entry, "_forward_cache", "_computed", "has_reset", "meta.fx", "meta.logger")
 

@@ -1,5 +1,6 @@
 """Takes what went through ``self.log`` from Lightning's own store, without computing or reading anything."""
 
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from . import compat
 
 TRAIN = "train"
 _LATE_HOOK = "on_train_batch_end"  # the module's runs after the callbacks'
-_MOST_UNREAD = 64
+# Where no row is read from the device, the values are read on their own after so many rows, or so long.
+_MOST_UNREAD = 256
+_LONGEST_UNREAD_SECONDS = 10.0
 
 
 class Moment(NamedTuple):
@@ -28,6 +31,7 @@ class _Reading:
     stage: str
     moment: Moment
     values: dict[str, Tensor]
+    taken: float
 
 
 class LoggedValues:
@@ -61,6 +65,8 @@ class LoggedValues:
             self._take_step_values(trainer, moment, is_log_step, late=True)
             if is_log_step:
                 self._add_latest(provisional=False)
+                if self._unread and time.monotonic() - self._unread[0].taken >= _LONGEST_UNREAD_SECONDS:
+                    self.read_now()
         if self._ended_epoch is not None:
             moment, earlier = self._ended_epoch
             self._ended_epoch = None
@@ -139,7 +145,7 @@ class LoggedValues:
         }
         if not scalars:
             return
-        self._unread.append(_Reading(stage, moment, scalars))
+        self._unread.append(_Reading(stage, moment, scalars, time.monotonic()))
         is_free = all(devices.is_host(value.device) for value in self.unread())
         if is_free or len(self._unread) >= _MOST_UNREAD:
             self.read_now()

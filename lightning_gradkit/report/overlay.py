@@ -14,7 +14,7 @@ from .panels import MOST_PANELS, chosen_panels
 
 _MOST_OWN_KEYS = 6
 _COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c6d31", "#111111", "#bcbd22"]
-_GREY = {"color": "#c3cbd1", "linewidth": 0.7, "zorder": 1}
+_GREY: dict[str, Any] = {"color": "#c3cbd1", "linewidth": 0.7, "zorder": 1}
 _LEGEND_COLUMNS = 3
 _LABEL_LENGTH = 60
 _PANEL_INCHES = 2.0

@@ -96,7 +96,7 @@ def load_runs(path: str | os.PathLike, *, storage_options: dict[str, Any] | None
     """
     location = checked_path(path)
     found = []
-    continued = set()  # the attempts that a run in another folder went on from
+    continued: set[tuple[str, str]] = set()  # the attempts that a run in another folder went on from
     unnamed = set()
     for chain in read_all(location, storage_options or {}):
         run = Run(chain)

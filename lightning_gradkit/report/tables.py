@@ -159,7 +159,7 @@ def _attempts(chain: list[Attempt], kept_incidents: list[list[Line]]) -> pd.Data
 
 
 def _ranks(chain: list[Attempt]) -> pd.DataFrame:
-    columns = next((each.lines["ranks"][-1]["columns"] for each in reversed(chain) if each.lines["ranks"]), {})
+    columns: Line = next((each.lines["ranks"][-1]["columns"] for each in reversed(chain) if each.lines["ranks"]), {})
     frame = pd.DataFrame({name: pd.Series(values, dtype=float) for name, values in columns.items() if name != "rank"})
     return frame.rename_axis("rank")
 

@@ -163,6 +163,17 @@ def test_a_checkpoint_brings_the_waiting_values_to_disk(either_path):
     assert list(seen) == [6] and Path("saved").is_dir()
 
 
+def test_values_do_not_wait_long_for_a_row_that_never_comes(either_path, monkeypatch):
+    def look(module, step):
+        if step == 4:
+            seen.update(recorded("index"))
+
+    seen = {}
+    monkeypatch.setattr("lightning_gradkit.records.logged._LONGEST_UNREAD_SECONDS", 0)
+    fit(Logs(look), gk.RunRecorder("out"), max_epochs=1, limit_val_batches=0)
+    assert seen == {2: 2}
+
+
 def test_logged_values_cost_no_wait_for_the_device(twin):
     class Quiet(Logs):
         def log(self, *args, **kwargs):
@@ -170,7 +181,7 @@ def test_logged_values_cost_no_wait_for_the_device(twin):
 
     def waits(model):
         with twin.traced() as trace:
-            fit(model, gk.LossMonitor(), gk.RunRecorder("out"), val=loader(8), logger=False)
+            fit(model, gk.GradMonitor(), gk.LossMonitor(), gk.RunRecorder("out"), val=loader(8), logger=False)
         return trace.of_kit("wait").total()
 
     assert waits(Logs()) <= waits(Quiet()) + 1  # for those that come after the last row
