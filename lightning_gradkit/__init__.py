@@ -21,6 +21,8 @@ _MODULES = {
     "concat_conditions": "batch",
     "expand_like": "batch",
     "to_model_input": "batch",
+    "ActivationMonitor": "checkup.activation_monitor",
+    "Checkup": "checkup.callback",
     "AdaGC": "clipping.adagc",
     "AGC": "clipping.agc",
     "AutoClip": "clipping.auto_clip",
@@ -70,6 +72,8 @@ if _TYPE_CHECKING:
     from .batch import concat_conditions as concat_conditions
     from .batch import expand_like as expand_like
     from .batch import to_model_input as to_model_input
+    from .checkup.activation_monitor import ActivationMonitor as ActivationMonitor
+    from .checkup.callback import Checkup as Checkup
     from .clipping.adagc import AdaGC as AdaGC
     from .clipping.agc import AGC as AGC
     from .clipping.auto_clip import AutoClip as AutoClip

@@ -4,6 +4,7 @@ import os
 import warnings
 from typing import Any
 
+from .checkup.callback import Checkup
 from .clipping.grad_clip import GradClip
 from .core import arguments
 from .engine.callback import KitCallback
@@ -73,6 +74,8 @@ class GradKit(KitCallback):
             parts.append(GradClip(self.clip) if isinstance(self.clip, float) else self.clip)
         if self.recover:
             parts += recovery_callbacks()
+        if self.checkup:
+            parts.append(Checkup())
         parts += [LossMonitor(), SpeedMonitor(), DataWaitMonitor(), DeviceMonitor()]
         parts += [Heartbeat(self.dirpath), RunRecorder(self.dirpath, name=self.name), WandbReporter()]
         if self.live:

@@ -1,7 +1,7 @@
 """Parameter names as users wrote them, and their grouping into layers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 _WRAPPERS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -54,3 +54,11 @@ def readable_layers(names: Sequence[str], limit: int) -> list[str]:
             label = {layer: f"{run[0]}..{run[-1]}" if run[1:] else layer for run in runs for layer in run}
             return [label[layer] for layer in layers]
     return coarser
+
+
+def group_layers(names: Sequence[str], groups: Mapping[str, Sequence[str]], depth: int | None, limit: int) -> list[str]:
+    """A layer for each parameter: the first of the user's groups that matches it, or else one by depth."""
+    chosen = [next((group for group, rule in groups.items() if matches(name, rule)), None) for name in names]
+    rest = [name for name, group in zip(names, chosen, strict=True) if group is None]
+    others = iter([layer_of(name, depth) for name in rest] if depth else readable_layers(rest, limit))
+    return [next(others) if group is None else group for group in chosen]

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..core import arguments, devices
 from ..core.compat import is_fsdp1_parameter, local_shard
-from ..core.names import check_patterns, layer_of, matches, readable_layers
+from ..core.names import check_patterns, group_layers
 from ..core.norms import combine_groups
 from ..core.sharding import Layout, Norms
 from ..core.window import Window
@@ -129,11 +129,7 @@ class GradMonitor(GradientCallback):
         check_patterns("groups", patterns, self.parameter_names(trainer))
 
     def _group(self, names: list[str]) -> list[str]:
-        chosen = [next((g for g, rule in self.groups.items() if matches(name, rule)), None) for name in names]
-        rest = [name for name, group in zip(names, chosen, strict=True) if group is None]
-        by_depth = [layer_of(n, self.depth) for n in rest] if self.depth else readable_layers(rest, self.max_layers)
-        others = iter(by_depth)
-        return [next(others) if group is None else group for group in chosen]
+        return group_layers(names, self.groups, self.depth, self.max_layers)
 
     def _labels(self, step: StepRecord) -> list[str]:
         """Each tensor's layer, renamed where an earlier monitor means something else by the name."""

@@ -1,0 +1,1 @@
+"""Names the silent bugs of a run while it trains."""

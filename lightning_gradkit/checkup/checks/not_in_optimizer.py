@@ -1,0 +1,124 @@
+"""Parameters that get gradients and that nothing updates."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ...core.names import short_list
+from ..activations import is_layer
+from ..check import Check, Find
+from ..run import Run
+from ..samples import Samples, Snapshot, is_plain
+
+_PATIENCE = 32  # steps in which an update by hand, or by an optimizer that Lightning does not know, would show
+_LEAST_STEPS = 3
+_MAX_ITEMS = 256
+_MAX_DEPTH = 3
+_MODULE_TABLES = frozenset(vars(nn.Module()))
+
+
+def _stored(name: str, value: Any, depth: int = _MAX_DEPTH) -> Iterator[tuple[str, Tensor]]:
+    """The trainable tensors in an attribute that the module does not register."""
+    if isinstance(value, nn.Module):
+        if value.training:  # a network in eval mode is hidden on purpose, to keep it out of checkpoints
+            yield from ((f"{name}.{inner}", parameter) for inner, parameter in value.named_parameters())
+    elif isinstance(value, nn.Parameter) or (is_plain(value) and value.is_leaf and value.shape in ((), (1,))):
+        yield name, value
+    elif depth and type(value) in (list, tuple, dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in islice(items, _MAX_ITEMS):
+            yield from _stored(f"{name}[{key!r}]", item, depth - 1)
+
+
+class NotInOptimizer(Check):
+    name = "not_in_optimizer"
+    needs_gradients = True
+
+    def __init__(self, run: Run, find: Find) -> None:
+        super().__init__(run, find)
+        self._unregistered: dict[str, Tensor] = {}
+        self._first_values: Samples = {}
+        self._strangers: list[nn.Module] = []
+        self._passing: Counter[str] = Counter()
+        self._frozen_at_first = set(run.parts.parameters) - set(run.parts.trainable())
+        self._is_judged = False
+
+    def begin_look(self) -> None:
+        parts = self.run.parts
+        known = {*parts.held, *map(id, parts.parameters.values())}
+        self._unregistered = {}
+        for module_name, module in parts.modules.items() if not self.run.is_sharded else ():
+            for attribute in vars(module).keys() - _MODULE_TABLES:
+                for name, tensor in _stored(f"{module_name}.{attribute}".lstrip("."), vars(module)[attribute]):
+                    if tensor.requires_grad and id(tensor) not in known:
+                        known.add(id(tensor))
+                        self._unregistered[name] = tensor
+        self._first_values = Snapshot(self._unregistered).read()
+        self._is_judged = False
+
+    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if self.run.parts.name_of(module) is None and self.run.module.automatic_optimization and is_layer(module):
+            self._strangers.append(module)
+
+    def after_batch(self) -> None:
+        """A layer that is built inside ``forward`` is a new object on every step, and no copy of the model's."""
+        strangers = [layer for layer in self._strangers if any(p.grad is not None for p in layer.parameters())]
+        self._strangers = []
+        for layer in strangers:
+            if not hasattr(layer, "weight") or not isinstance(layer.weight, nn.Parameter) or not layer.training:
+                continue
+            description = f"{type(layer).__name__}({layer.extra_repr()})"
+            if id(layer.weight) in self.run.parts.held or self._is_lasting(layer.weight):
+                continue
+            self._passing[description] += 1
+            if self._passing[description] == _LEAST_STEPS:
+                self.find(
+                    [description],
+                    f"A {description} that is no part of the model gets gradients, so it is never trained or saved. "
+                    "Create it once, as an attribute in __init__.",
+                )
+
+    def _is_lasting(self, weight: Tensor) -> bool:
+        """Whether the weight is stored in the model, or has the shape of one that is, like an inner loop's copy."""
+        stored = any(weight is tensor for tensor in self._unregistered.values())
+        return stored or any(weight.shape == p.shape for p in self.run.parts.trainable().values())
+
+    def review(self, is_last: bool) -> None:
+        run = self.run
+        if self._is_judged or run.age < (_LEAST_STEPS if is_last else _PATIENCE) or not run.stepped:
+            return
+        self._is_judged = not run.is_looking
+        run.list_parts()
+        left_out = [name for name, p in run.parts.trainable().items() if id(p) not in run.parts.held]
+        left_out = [name for name in left_out if name in run.ledger.reached and not run.is_set_aside(name)]
+        left_out = [name for name in left_out if not run.has_moved(name)]
+        self.find([name for name in left_out if name in self._frozen_at_first], _thawed)
+        self.find(left_out, _left_out)
+        now = Snapshot({n: t for n, t in self._unregistered.items() if t.grad is not None}).read()
+        still = [name for name, values in now.items() if np.array_equal(values, self._first_values.get(name, ()))]
+        self.find([name for name in sorted(still) if not run.is_set_aside(name)], _unregistered)
+
+
+def _left_out(names: list[str]) -> str:
+    return (
+        f"No optimizer holds {short_list(names)}, so the gradients that arrive there change nothing. "
+        "Add these parameters in configure_optimizers, or freeze them with requires_grad_(False)."
+    )
+
+
+def _thawed(names: list[str]) -> str:
+    return (
+        f"The optimizer was built before {short_list(names)} thawed, so the gradients that arrive there change "
+        "nothing. Call optimizer.add_param_group when you thaw, or give the optimizer all parameters from the start."
+    )
+
+
+def _unregistered(names: list[str]) -> str:
+    return (
+        f"The model does not register {short_list(names)}, so these weights get gradients but are neither trained "
+        "nor saved. Use nn.ModuleList, nn.ModuleDict or nn.Parameter in place of a plain list, dict or tensor."
+    )

@@ -1,0 +1,152 @@
+"""A loss that never fell.
+
+A flat loss is normal for a converged model, a GAN, a policy or a student whose teacher moves. So it counts only if it
+is no better than a constant guess at the batches' own labels, or if the updates are too small to matter.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..check import Check, Find
+from ..run import EARLY_STEPS, Run
+from ..samples import is_plain, pick, tensors_in, to_numpy
+from ..tracer import Call
+
+_KINDS = {
+    "cross_entropy": "classes",
+    "nll_loss": "classes",
+    "binary_cross_entropy": "binary",
+    "binary_cross_entropy_with_logits": "binary",
+    "mse_loss": "squared",
+    "sub": "squared",
+    "l1_loss": "absolute",
+}
+_KEEP_LABELS = frozenset(
+    ("to", "float", "long", "type_as", "view", "reshape", "flatten", "contiguous", "getitem", "squeeze", "unsqueeze")
+)
+_LEAST_STEPS = 64  # for a verdict on tiny updates at the end of a short fit
+_SLOW_START = 150  # steps that a healthy model may spend at chance
+_MOST_STEPS = 1000
+_FIRST_STEPS = 8
+_SETTLING = 16  # steps in which the outputs only find the labels' mean
+_MATCH = 0.25  # how far the step's loss may be from the term that was seen
+_AT_CHANCE = 0.93
+_HAS_FALLEN = 0.8
+_LEAST_TREND = 0.002
+_FLAT = 1.0  # standard errors of the slope
+_FLAT_AT_THE_END = 2.0
+_FALLING = 4.0
+_TINY_UPDATE = 1e-6
+_SMALL_UPDATE = 1e-4
+_LARGE_UPDATE = 0.08
+
+
+def _constant_guess(kind: str, labels: np.ndarray) -> float:
+    """The loss of the best guess that ignores the input."""
+    if kind == "squared":
+        return float(labels.var())
+    if kind == "absolute":
+        return float(np.abs(labels - np.median(labels)).mean())
+    if kind == "classes":
+        shares = np.unique(labels[labels >= 0], return_counts=True)[1] / max(1, (labels >= 0).sum())
+    else:
+        shares = np.array([labels.mean(), 1 - labels.mean()])
+    return float(-sum(share * math.log(share) for share in shares if share > 0))
+
+
+def _fall(losses: np.ndarray) -> float:
+    """By how many standard errors a straight line through the losses slopes down. 0 if too little to matter."""
+    time = np.linspace(-0.5, 0.5, len(losses))
+    slope = time @ losses / (time @ time)
+    error = (losses - losses.mean() - slope * time).std() / math.sqrt(time @ time)
+    return 0.0 if -slope < _LEAST_TREND * losses.mean() else float(-slope / max(error, 1e-30))
+
+
+class NotLearning(Check):
+    name = "not_learning"
+
+    def __init__(self, run: Run, find: Find) -> None:
+        super().__init__(run, find)
+        self._labels = WeakIdKeyDictionary()
+        self._terms: list[tuple[int, str, float, np.ndarray]] = []  # step, kind, value and labels
+
+    def begin_trace(self, batch: Any) -> None:
+        for tensor in tensors_in(batch) if self.run.steps < EARLY_STEPS else ():
+            self._labels[tensor] = True
+
+    def end_trace(self) -> None:
+        self._labels.clear()
+
+    def _is_label(self, value: Any) -> bool:
+        return is_plain(value) and value in self._labels
+
+    def on_call(self, call: Call) -> None:
+        if call.name in _KEEP_LABELS and is_plain(call.result) and self._is_label(call.input):
+            self._labels[call.result] = True
+        if call.name not in _KINDS or not (is_plain(call.result) and call.result.requires_grad):
+            return
+        labels = next(filter(self._is_label, (call.argument(1, "target"), call.input)), None)
+        is_weighted = call.kwargs.get("weight") is not None or call.kwargs.get("pos_weight") is not None
+        if labels is None or is_weighted or labels.is_complex() or not labels.numel():
+            return
+        kind = _KINDS[call.name]
+        if (kind == "classes") != labels.is_floating_point():
+            values = call.result.detach().float()
+            value = float((values.square() if call.name == "sub" else values).mean())
+            self._terms.append((self.run.steps, kind, value, to_numpy(pick(labels))))
+
+    def _chance(self) -> float:
+        """NaN unless one supervised term makes up the loss."""
+        losses = self.run.losses
+        main = [t for t in self._terms if abs(t[2] - losses.get(t[0], math.nan)) <= _MATCH * t[2]]
+        if len({kind for _, kind, _, _ in main}) != 1 or 2 * len(main) <= len({term[0] for term in self._terms}):
+            return math.nan
+        return _constant_guess(main[0][1], np.concatenate([labels for _, _, _, labels in main])) or math.nan
+
+    def review(self, is_last: bool) -> None:
+        run = self.run
+        if run.steps < (_LEAST_STEPS if is_last else EARLY_STEPS):
+            return
+        self.is_done = True
+        run.keeps_losses_until = 0
+        losses = np.array(list(run.losses.values()))
+        if not run.is_fresh or len(run.trainer.optimizers) > 1 or len(losses) < _LEAST_STEPS or not run.ratios:
+            return
+        if not (np.isfinite(losses).all() and (losses > 0).all()):
+            return
+        first = losses[:_FIRST_STEPS].mean()
+        late = losses[len(losses) // 2 :]
+        least = late.mean() - 2 * late.std() / math.sqrt(len(late))
+        fall = _fall(losses[_SETTLING:])
+        ratio = float(np.median(list(run.ratios.values())))
+        chance = self._chance()
+        is_at_chance = least >= _AT_CHANCE * chance
+        is_stuck = ratio < _TINY_UPDATE and (is_at_chance or math.isnan(chance))
+        if (
+            least < _HAS_FALLEN * first
+            or fall > _FALLING
+            or not (is_stuck or (is_at_chance and run.steps >= _SLOW_START))
+        ):
+            return
+        is_final = is_last or run.steps >= _MOST_STEPS
+        if run.is_warming_up or fall > (_FLAT_AT_THE_END if is_final else _FLAT):
+            self.is_done = is_final  # in doubt: more steps will tell
+            run.keeps_losses_until = _MOST_STEPS
+            return
+        guess = ", no better than a constant guess" if is_at_chance else ""
+        self.conclude(
+            [type(run.module).__name__],
+            f"The loss has not fallen in {len(losses)} steps: it went from {first:.3g} to {late.mean():.3g}{guess}. "
+            f"A step changes the weights by {ratio:.1g} of their size, {self._hint(ratio)}.",
+        )
+
+    def _hint(self, ratio: float) -> str:
+        peak = max(self.run.ratios.values())
+        if peak > _LARGE_UPDATE:
+            return f"and at times by {peak:.0%}. Lower the learning rate, and check the labels"
+        if ratio < _SMALL_UPDATE:
+            return "which is very little. Raise the learning rate"
+        return "which is ordinary. Check that the labels belong to the inputs, and that the inputs reach the output"

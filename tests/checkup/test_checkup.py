@@ -1,0 +1,271 @@
+"""Checkup as a guest: what it leaves alone, what it costs, and how it fails."""
+
+import copy
+import pickle
+import warnings
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint
+
+import lightning_gradkit as gk
+from benchmarks.gallery import gradients, layers, losses, train
+from benchmarks.gallery.base import FEATURES, WIDTH, Classifier, Manual
+from lightning_gradkit.checkup.checks import Broadcast
+from tests.support.models import Regression, flat_weights, make_batches
+from tests.support.ranks import on_ranks
+from tests.support.trainers import Incidents, fit, fp16_plugin
+from tests.support.versions import WEIGHTS_ONLY, fully_shard
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(eval mode|target size|validation_step)")
+TRACED = {"loss_input", "broadcast", "batch_dimension", "dead_units"}
+
+
+def checks_of(checkup):
+    return [finding["check"] for finding in checkup.findings]
+
+
+class SelfDistillation(layers.Sequences):
+    """Its teacher's pass takes torch's fused attention path, which any hook on a layer, or a mode, turns off."""
+
+    validates = True
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True)
+        self.mixer = nn.TransformerEncoder(layer, 1)
+        self.calls = 0
+
+    def features(self, x):
+        self.calls += 1
+        padding = (torch.arange(self.length) >= 4).expand(len(x), -1)
+        return self.mixer(self.body(x), src_key_padding_mask=padding).mean(1)
+
+    def loss(self, x, y):
+        was_training = self.training
+        with torch.no_grad():
+            wanted = self.eval().features(x)
+        self.train(was_training)
+        features = checkpoint(self.features, x, use_reentrant=False)
+        return F.cross_entropy(self.head(features), y) + F.mse_loss(features, wanted)
+
+
+class ManualWithDropout(Manual, layers.Regularised):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (SelfDistillation, dict),
+        (layers.Regularised, lambda: {"precision": "bf16-mixed", "gradient_clip_val": 0.1}),
+        (layers.Regularised, lambda: {"precision": "bf16-true", "accumulate_grad_batches": 3}),
+        (layers.Regularised, lambda: {"precision": "64-true", "num_sanity_val_steps": 2}),
+        (ManualWithDropout, lambda: {"plugins": [fp16_plugin()]}),
+    ],
+)
+def test_weights_random_streams_and_calls_are_those_of_a_stock_run(case, options):
+    ends = []
+    checkup = gk.Checkup()
+    for callbacks in ([], [checkup, gk.ActivationMonitor(log_every_n_steps=2)]):
+        model = train(case, *callbacks, limit_train_batches=6, max_epochs=2, **options())
+        ends.append((flat_weights(model).tolist(), torch.rand(1).item(), getattr(model, "calls", 0)))
+    assert ends[0] == ends[1]
+    assert (checkup.findings, checkup.not_run) == ([], {})
+
+
+def test_a_module_copies_and_pickles_in_the_middle_of_a_traced_step():
+    class Copying(Classifier):
+        def loss(self, x, y):
+            for twin in (copy.deepcopy(self.body), pickle.loads(pickle.dumps(self.body))):
+                assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in twin.modules())
+                assert torch.equal(twin(x), self.body(x))
+            return super().loss(x, y)
+
+    train(Copying, checkup := gk.Checkup(), gk.ActivationMonitor(log_every_n_steps=1), max_steps=4)
+    assert (checkup.findings, checkup.not_run) == ([], {})
+
+
+def test_an_exception_in_a_traced_step_leaves_torch_as_it_was():
+    class Failing(Classifier):
+        def loss(self, x, y):
+            return super().loss(x, y) / float(1 / (self.global_step - 2))
+
+    before = torch.overrides.has_torch_function
+    with pytest.raises(ZeroDivisionError):
+        train(Failing, gk.Checkup())
+    assert torch.overrides.has_torch_function is before
+    assert not before((torch.ones(1),))
+    assert not nn.modules.module._global_forward_hooks
+
+
+def compiled(where, backend):
+    class Compiled(losses.SoftmaxLayerBeforeCrossEntropy):
+        def setup(self, stage):
+            if where == "module":
+                self.body = torch.compile(self.body, backend=backend)
+            elif where == "in place":
+                self.forward = torch.compile(self.forward, backend=backend)
+            elif where == "step":
+                self.training_step = torch.compile(self.training_step, backend=backend)
+            elif where == "hidden":
+                self.hidden = [torch.compile(lambda x: self.head(self.body(x)), backend=backend)]
+
+        def loss(self, x, y):
+            return self.criterion(self.hidden[0](x) if where == "hidden" else self(x), y)
+
+        def extra_callbacks(self):
+            return [gk.DelayedCompile("body", 2, backend=backend)] if where == "delayed" else []
+
+    return Compiled
+
+
+@pytest.mark.parametrize("where", ["module", "in place", "step", "hidden", "delayed"])
+def test_nothing_is_compiled_again_and_blind_checks_are_listed(where):
+    ends = []
+    checkup, incidents = gk.Checkup(), Incidents()
+    for callbacks in ([], [checkup, incidents]):
+        torch.compiler.reset()
+        counter = CompileCounter()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*global hooks")
+            model = train(compiled(where, counter), *callbacks, max_steps=14)
+        ends.append((counter.frame_count, counter.op_count, flat_weights(model).tolist()))
+    assert ends[0] == ends[1]
+    assert ends[0][0] > 0
+    assert set(checkup.not_run) == TRACED
+    (listed,) = [incident for incident in incidents.seen if incident.kind == "checks_not_run"]
+    assert listed.details["checks"] == checkup.not_run
+    assert checks_of(checkup) == ([] if where in ("step", "hidden") else ["loss_input"])  # where the loss is outside
+
+
+def test_a_check_that_fails_is_listed_and_the_others_go_on(monkeypatch):
+    monkeypatch.setattr(Broadcast, "on_call", lambda self, call: 1 / 0)
+    model = train(losses.LogitsIntoNLL, checkup := gk.Checkup(), max_steps=8)
+    assert model.global_step == 8
+    assert checks_of(checkup) == ["loss_input"]
+    assert list(checkup.not_run) == ["broadcast"]
+    assert "ZeroDivisionError" in checkup.not_run["broadcast"]
+
+
+def test_an_error_in_the_shared_part_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr("lightning_gradkit.checkup.run.Run.after_update", lambda self: 1 / 0)
+    assert train(Classifier, checkup := gk.Checkup(), max_steps=8).global_step == 8
+    assert len(checkup.not_run) == 14
+
+
+def test_a_finding_names_the_line_of_the_users_code():
+    train(losses.SquaredErrorByHand, checkup := gk.Checkup(), max_steps=3)
+    line = losses.SquaredErrorByHand.loss.__code__.co_firstlineno + 1
+    assert [finding["names"] for finding in checkup.findings] == [[f"losses.py:{line}"]]
+
+
+@pytest.mark.parametrize(
+    ("ignore", "names"),
+    [((), ["head.weight", "head.bias"]), ("Not_In_Optimizer", None), (["not_in_optimizer:*.bias"], ["head.weight"])],
+)
+def test_ignore_takes_a_check_or_some_of_its_names(ignore, names):
+    train(gradients.HeadLeftOut, checkup := gk.Checkup(ignore), max_steps=5)
+    assert [finding["names"] for finding in checkup.findings] == ([names] if names else [])
+
+
+@pytest.mark.parametrize("ignore", ["dead_unit", [3], "schedule:"])
+def test_an_unknown_check_is_refused(ignore):
+    with pytest.raises(ValueError, match="ignore"):
+        gk.Checkup(ignore)
+
+
+def test_a_resumed_run_does_not_repeat_a_finding():
+    model = train(losses.LogitsIntoNLL, first := gk.Checkup(), max_steps=4)
+    model.trainer.save_checkpoint("middle.ckpt")
+    incidents, resumed = Incidents(), gk.Checkup()
+    trainer = pl.Trainer(accelerator="cpu", callbacks=[resumed, incidents], max_steps=10, logger=False)
+    trainer.fit(losses.LogitsIntoNLL(), model.training_data(), ckpt_path="middle.ckpt", **WEIGHTS_ONLY)
+    assert checks_of(first) == ["loss_input"]
+    assert resumed.findings == first.findings
+    assert incidents.seen == []
+
+
+@pytest.mark.parametrize("checkup", [True, False])
+def test_gradkit_puts_findings_into_the_record(checkup, tmp_path):
+    train(losses.LogitsIntoNLL, gk.GradKit(checkup=checkup, dirpath=tmp_path), max_steps=4)
+    found = gk.load_run(tmp_path).findings
+    assert ("loss_input" in list(found["check"])) == checkup
+
+
+def test_from_step_200_it_waits_for_the_device_on_log_steps_only(twin):
+    class Idle(Regression):
+        def __init__(self):
+            super().__init__()
+            self.rare = nn.Parameter(torch.ones(3))
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx in (200, 249):
+                waits.append(trace.of_kit("wait").total())
+            return super().training_step(batch, batch_idx) + 0 * self.rare.sum()
+
+    waits = []
+    with twin.traced() as trace:
+        fit(Idle(), make_batches(250), checkup := gk.Checkup(), log_every_n_steps=50)
+    assert waits[0] == waits[1] > 0
+    assert checkup.not_run == {}
+
+
+def on_fsdp2(is_broken):
+    class Sharded(Classifier):
+        """Only the second rank's rows of the table ever get a gradient."""
+
+        ranks = 2
+        validates = True
+
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(8, FEATURES)
+            self.spare = nn.LayerNorm(WIDTH) if is_broken else None
+
+        def configure_model(self):
+            for part in (self.body, self.head, self.table, *([self.spare] if is_broken else [])):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+        def forward(self, x):
+            logits = super().forward(x + self.table(torch.full((len(x),), 7)))
+            return logits.softmax(1) if is_broken else logits
+
+    ends = []
+    for callbacks in ([], [checkup := gk.Checkup(), gk.ActivationMonitor()]):
+        options = on_ranks("model_parallel", data_parallel_size=2, tensor_parallel_size=1)
+        ends.append(flat_weights(train(Sharded, *callbacks, max_epochs=2, **options)))
+    assert torch.equal(*ends)
+    return {finding["check"]: finding["names"] for finding in checkup.findings}, checkup.not_run
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_under_fsdp2(two_ranks, is_broken):
+    found, not_run = two_ranks.run(on_fsdp2, is_broken)[0]
+    assert not_run == {}
+    assert set(found) == ({"loss_input", "no_gradient"} if is_broken else set())
+    assert found.get("no_gradient", []) == ["spare.weight", "spare.bias"] * is_broken
+
+
+def on_uneven_shards():
+    class Uneven(Classifier):
+        def training_data(self):
+            torch.manual_seed(torch.distributed.get_rank())
+            return torch.utils.data.DataLoader(
+                [self.examples(8) for _ in range(5 + 2 * torch.distributed.get_rank())], None
+            )
+
+    ends = []
+    options = {"max_steps": 20, "max_epochs": -1, "use_distributed_sampler": False, "accumulate_grad_batches": 2}
+    for callbacks in ([], [checkup := gk.Checkup()]):
+        ends.append(flat_weights(train(Uneven, *callbacks, **options, **on_ranks("ddp"))))
+    return torch.equal(*ends), checkup.findings, checkup.not_run
+
+
+def test_uneven_shards_neither_hang_nor_look_like_a_bug(two_ranks):
+    assert two_ranks.run(on_uneven_shards) == [(True, [], {})] * 2
