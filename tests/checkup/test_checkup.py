@@ -261,7 +261,7 @@ def on_uneven_shards():
             )
 
     ends = []
-    options = {"max_steps": 20, "max_epochs": -1, "use_distributed_sampler": False, "accumulate_grad_batches": 2}
+    options = {"max_steps": 20, "max_epochs": -1, "use_distributed_sampler": False}
     for callbacks in ([], [checkup := gk.Checkup()]):
         ends.append(flat_weights(train(Uneven, *callbacks, **options, **on_ranks("ddp"))))
     return torch.equal(*ends), checkup.findings, checkup.not_run

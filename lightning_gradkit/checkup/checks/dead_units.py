@@ -86,7 +86,7 @@ class DeadUnits(Check):
             list(dead),
             lambda names: (
                 f"{max(dead[name] for name in names):.0%} of the units in {short_list(names)} never fire, "
-                "so they pass on neither signal nor gradient. Lower the learning rate, check the biases and the inputs' "
-                "scale, or use a leaky activation."
+                "so they pass on neither signal nor gradient. Lower the learning rate, check the biases and the "
+                "inputs' scale, or use a leaky activation."
             ),
         )
