@@ -148,6 +148,10 @@ class RunRecorder(KitCallback):
             self._logged.after_batch(trainer, _now(trainer), self.is_log_step(trainer))
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.end_epoch(trainer)
+
+    def end_epoch(self, trainer: pl.Trainer) -> None:
+        """ExactResume calls it too, after a checkpoint that came before the epoch's values were computed."""
         if self._logged is not None:
             step = max(compat.logger_step(trainer) - 1, 0)
             self._logged.end_epoch(trainer, Moment(step, trainer.current_epoch, not trainer.is_last_batch))
@@ -183,7 +187,7 @@ class RunRecorder(KitCallback):
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         intervals = {member.log_interval(trainer) for member in members_of(trainer, KitCallback)} - {0}
-        is_regular = trainer.validating or any((step + 1) % interval == 0 for interval in intervals)
+        is_regular = _is_regular_validation(trainer) or any((step + 1) % interval == 0 for interval in intervals)
         self._write_row(None, Moment(step, int(row.get("epoch", 0)), not is_regular), row)
         if time.monotonic() - self._table_time >= _RANK_TABLE_SECONDS:
             self._write_rank_table(trainer)
@@ -257,7 +261,8 @@ class RunRecorder(KitCallback):
     def _end_evaluation(self, trainer: pl.Trainer, stage: str) -> None:
         if self._logged is None or trainer.sanity_checking:
             return
-        self._logged.end_evaluation(trainer, stage, _now(trainer) if self._prepared else self._last_row)
+        now = _now(trainer)._replace(provisional=not _is_regular_validation(trainer))
+        self._logged.end_evaluation(trainer, stage, now if self._prepared else self._last_row)
         if not self._prepared:
             self._read_logged()
 
@@ -300,6 +305,11 @@ def checked_name(name: Any) -> str | None:
 
 def _now(trainer: pl.Trainer) -> Moment:
     return Moment(compat.logger_step(trainer), trainer.current_epoch)
+
+
+def _is_regular_validation(trainer: pl.Trainer) -> bool:
+    """Not one that an exception has ended, or that ``should_stop`` may have forced."""
+    return trainer.validating and not trainer.interrupted and not trainer.should_stop
 
 
 def _last_line(trainer: pl.Trainer, exception: BaseException | None) -> dict[str, Any]:

@@ -27,10 +27,13 @@ _TRAINER_NAMES = (
     "_logger_connector._callback_metrics",
     "_logger_connector._first_loop_iter",
     "_logger_connector.on_batch_start",
+    "_logger_connector.epoch_end_reached",
+    "_logger_connector.on_epoch_end",
+    "_logger_connector.reset_results",
     "lightning_module._current_fx_name",
 )
 _FIT_LOOP_NAMES = (
-    *("run", "setup_data", "on_advance_start", "on_advance_end", "_load_combined_loader_states"),
+    *("run", "setup_data", "on_advance_start", "on_advance_end", "on_run_end", "_load_combined_loader_states"),
     *("_combined_loader", "_data_fetcher", "_last_train_dl_reload_epoch", "_should_reload_train_dl", "_restarting"),
 )
 _EPOCH_LOOP_NAMES = (
@@ -73,6 +76,7 @@ class Loops:
             "built": (self.fit, "_load_combined_loader_states"),  # the last call before the first iter()
             "start_epoch": (self.fit, "on_advance_start"),
             "end_epoch": (self.fit, "on_advance_end"),
+            "end_training": (self.fit, "on_run_end"),
             "reset_epoch": (self.epoch, "reset"),
             "open_epoch": (self.epoch, "on_run_start"),
             "step_schedulers": (self.epoch, "update_lr_schedulers"),
@@ -193,11 +197,18 @@ class Loops:
                 wrap(undo, self.epoch, "_should_check_val_fx", lambda *_: False)
             self.epoch.on_advance_end(self.fit._data_fetcher)
 
-    def step_plateau_schedulers(self, epoch: int) -> None:
-        """The one thing that Lightning does to the optimizer after the checkpoint of an epoch's end."""
+    def finish_epoch(self, epoch: int, listeners: list[Callable[[pl.Trainer], None]]) -> None:
+        """What follows the checkpoint of an epoch's end: the epoch's metrics, and the schedulers that watch them."""
         counter = self.fit.epoch_progress.current
         _count_finished(counter, epoch)
-        self.epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        for listener in listeners:
+            listener(self.trainer)
+        connector = self.trainer._logger_connector
+        connector.epoch_end_reached()
+        connector.on_epoch_end()
+        if self.is_last_batch():
+            self.epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        connector.reset_results()
         _count_finished(counter, epoch + 1)
 
     def start_epoch_again(self, callbacks: list[Any]) -> None:
@@ -221,7 +232,7 @@ class Loops:
         trainer._logger_connector.on_batch_start(batch)
         _call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, self.epoch.batch_idx)
 
-    def epoch_sums(self) -> list[dict[str, Any]]:
+    def epoch_sums(self, in_epoch: bool) -> list[dict[str, Any]]:
         """The running sums behind ``self.log(on_epoch=True)``, which Lightning does not save."""
         return [
             {
@@ -244,7 +255,7 @@ class Loops:
             if result.is_tensor
             and result.meta.on_epoch
             and not result.has_reset
-            and result.meta.fx != "on_train_epoch_end"
+            and (in_epoch or result._computed is None)  # or else it is among the latest metrics
             and result.meta.sync.group is None
         ]
 
@@ -254,12 +265,12 @@ class Loops:
         for entry in entries:
             options = entry["options"]
             # The first log of a key fixes its options, and a later one must repeat them, the function too.
-            results.log(
-                value=torch.zeros((), device=device),
-                batch_size=1,
-                sync_dist_fn=self.trainer.strategy.reduce,
-                **options,
-            )
+            # It also takes the default dtype, which ``64-true`` sets only during a step.
+            with ExitStack() as undo:
+                undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(entry["sums"]["value"].dtype)
+                zero = torch.zeros((), device=device)
+                results.log(value=zero, batch_size=1, sync_dist_fn=self.trainer.strategy.reduce, **options)
             for name, value in entry["sums"].items():
                 setattr(results[f"{options['fx']}.{options['name']}"], name, value.to(device))
             # Or the first batch takes its hook for a new one, and resets the sums.

@@ -158,6 +158,12 @@ class ExactResume(KitCallback):
             point["problems"].append(
                 f"the checkpoint lacks the state of rank {absent}, as one rank saved it without the others"
             )
+        if absent or len(ranks) != trainer.world_size:
+            point["rank_states"] = {}
+        else:  # Lightning loads the callbacks' states after this hook
+            stored = checkpoint["callbacks"]
+            for key, state in first.get("callbacks", {}).items():
+                stored[key] = {**stored.get(key, {}), **state}
         check = None
         has_same_shards = not training_state.is_sharded(trainer) or (is_own and len(ranks) == trainer.world_size)
         if "fingerprints" in point and has_same_shards:  # version 1 has none
@@ -180,6 +186,8 @@ class ExactResume(KitCallback):
     def _packed(self, trainer: pl.Trainer, point: Point) -> dict[str, Any]:
         if point["stage"] == FRESH:
             return pack(point)
+        if not trainer.is_global_zero:
+            point = {**point, "callbacks": {}}
         try:
             return pack({**point, "fingerprints": self._weights.fingerprints(trainer, point)})
         except Exception as error:  # noqa: BLE001 - whatever Lightning can still save must be saved

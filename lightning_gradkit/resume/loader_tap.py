@@ -1,5 +1,6 @@
 """Watches one training loader without changing what it yields."""
 
+import operator
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -94,6 +95,10 @@ class LoaderTap:
         if name == "loader":
             raise AttributeError(name)
         return getattr(self.loader, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer gets the loader itself."""
+        return operator.getitem, ((self.loader,), 0)
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ..engine import compat
 from ..engine.framework import pl
-from . import compat_loader, training_state
+from . import callback_states, compat_loader, training_state
+from .batch_progress import BatchProgress
 from .compat_loops import Loops
 from .compat_parameters import pending_gradients, trainable
 from .layout import layout_of
 from .loader_tap import LoaderTap, length_of, tap
-from .module_hooks import ModuleHooks, storable
+from .module_hooks import ModuleHooks
 from .others import foreign_callbacks
 from .random_streams import States, Streams, read_device
 from .stages import (
@@ -31,25 +31,6 @@ from .stages import (
 )
 from .weight_watch import WeightWatch
 
-_INSIDE_UPDATE = "the checkpoint was taken in the middle of an update"
-
-
-@dataclass
-class Batch:
-    """Where the run stood before the latest batch, and how far that batch has come."""
-
-    global_step: int
-    counters: dict[str, Any]
-    fetcher: dict[str, Any]
-    was_accumulating: bool
-    handed: list[int]
-    device_stream: Tensor | None
-    rates: list[float | None]
-    update_has_begun: bool = False
-    schedulers_have_stepped: bool = False
-    kit_has_seen_it: bool = False
-    outputs: Any = None
-
 
 class Recorder:
     def __init__(self, trainer: pl.Trainer, undo: ExitStack, weights: WeightWatch, has_companions: bool) -> None:
@@ -64,7 +45,7 @@ class Recorder:
         self.resuming = False
         # Once a run stops, Lightning closes the epoch and the loaders. This is where it stood before that.
         self.frozen: Point | None = None
-        self.batch: Batch | None = None
+        self.batch: BatchProgress | None = None
         self.stepped = True
         self.epoch_streams: States = {}
         self._has_companions = has_companions
@@ -83,6 +64,7 @@ class Recorder:
             step_schedulers=self._step_schedulers,
             after_batch=self._after_batch,
             end_epoch=self._end_epoch,
+            end_training=self._end_training,
         )
 
     def point(self) -> Point:
@@ -130,18 +112,23 @@ class Recorder:
                 for key, value in loops.latest_metrics().items()
                 if type(value) is Tensor and value.numel() == 1
             },
-            "epoch_sums": loops.epoch_sums() if in_epoch else [],
+            "epoch_sums": loops.epoch_sums(in_epoch),
             "module_hook": None,
             "gradients": None,
             # Only what the run itself froze or thawed: the resuming script's own choice stands.
             "trainable": dict(sorted(trainable(trainer.lightning_module).items() - self._first_trainable.items())),
             "validating": trainer.validating,
             "weights_must_hold": False,  # whether the resume goes back to before hooks that have run since
+            "rank_states": callback_states.rank_states(trainer),
             "problems": [],
         }
         accumulating = compat.is_accumulating(trainer)
         if self.stage == IN_BATCH and self.batch is not None:
-            accumulating = self._settle(point, self.batch)
+            self.batch.settle(point, self.module_hooks.batch_end_is_due, self._has_companions)
+            if point["stage"] == TRAINED:
+                self.stepped = self.batch.has_stepped()
+            else:
+                accumulating = self.batch.was_accumulating
         elif self.stage == TRAINED:
             point["streams"] = [{**states, **self._before_validation} for states in point["streams"]]
         elif self.stage == VALIDATED and self.module_hooks.validation_end_is_missed():
@@ -159,50 +146,15 @@ class Recorder:
                 )
         return point
 
-    def _settle(self, point: Point, batch: Batch) -> bool:
-        """Move a point inside a batch to its end or its start. Returns whether gradients are pending."""
-        begun = point["counters"]["total_batches"] > batch.counters["total_batches"]
-        phase = self.loops.batch_phase() if begun else "fetching"
-        has_stepped = self.trainer.global_step != batch.global_step
-        if phase not in ("processed", "completed") and not has_stepped:
-            self._go_back_before(point, batch, has_started=phase == "started")
-            return batch.was_accumulating
-        point["stage"] = TRAINED
-        self.stepped = has_stepped
-        hook_is_due = self.module_hooks.batch_end_is_due and phase == "processed"
-        if not batch.schedulers_have_stepped:
-            point["problems"].append(_INSIDE_UPDATE)
-        elif phase == "processed" and not batch.kit_has_seen_it and (self._has_companions or hook_is_due):
-            point["problems"].append(
-                "the checkpoint was taken before the kit's callbacks had seen the batch (list the callback that "
-                "saves after them)"
-            )
-        elif hook_is_due:
-            point["module_hook"] = {"outputs": storable(batch.outputs)}
-        return compat.is_accumulating(self.trainer)
-
-    def _go_back_before(self, point: Point, batch: Batch, has_started: bool) -> None:
-        fetched = [each.handed - handed for each, handed in zip(self.taps, batch.handed, strict=True)]
-        point.update(stage=BETWEEN, counters=batch.counters, fetcher=batch.fetcher, weights_must_hold=True)
-        point["ahead"] = [batch.fetcher["ahead"] + count for count in fetched]
-        point["device"][1] = batch.device_stream
-        if batch.rates != training_state.rates(self.trainer):  # the hook that set them will run again
-            point["rates"] = batch.rates
-        if not all(fetched):
-            point["problems"].append("the checkpoint was taken while a batch was being loaded")
-            return
-        point["streams"] = [each.after_fetch for each in self.taps]
-        has_buffers = next(self.trainer.lightning_module.buffers(), None) is not None
-        if batch.update_has_begun:
-            point["problems"].append(_INSIDE_UPDATE)
-        elif has_started and (has_buffers or batch.was_accumulating):
-            point["problems"].append(
-                "the checkpoint was taken during a batch, which may have reached buffers or gradients already"
-            )
-
-    def _freeze_inside_epoch(self) -> None:
-        """The run is about to stop, and Lightning will call hooks that the unbroken run does not call here."""
-        self.frozen = {**self.point(), "weights_must_hold": True}
+    def _note_stop(self, cuts_epoch: bool = False) -> None:
+        """Lightning and the kit are about to do what the unbroken run does not do here. The first call counts."""
+        point = self.point()
+        if point["stage"] != FRESH and "callbacks" not in point:
+            try:
+                point = {**point, "callbacks": callback_states.before_closing(self.trainer, cuts_epoch)}
+            except Exception as error:  # noqa: BLE001 - it must not take the place of the run's own error
+                point = unreadable(error)
+        self.frozen = {**point, "weights_must_hold": True} if cuts_epoch else point
 
     def _untap(self) -> None:
         if self.taps and self.loops.loaders == self.taps:
@@ -216,7 +168,8 @@ class Recorder:
         try:
             run()
         finally:
-            self.frozen = None if self.resuming else self.point()
+            if not self.resuming:
+                self._note_stop()
             self._untap()
             for each in self.taps:
                 each.close()
@@ -239,7 +192,8 @@ class Recorder:
 
     def _start_epoch(self, start: Callable) -> None:
         self.frozen = None
-        self.frozen = self.point()  # until its first batch, an epoch is best begun again
+        # Until its first batch, an epoch is best begun again, with the rates from before its hooks.
+        self.frozen = {**self.point(), "rates": training_state.rates(self.trainer)}
         self.loops.fit.setup_data()
         self.epoch = self.trainer.current_epoch
         self.epoch_streams = self._host.read()
@@ -251,21 +205,13 @@ class Recorder:
         if self.batch is None:
             self._weights.choose_few(trainer)
         self._weights.note_few()
-        self.batch = Batch(
-            global_step=trainer.global_step,
-            counters=self.loops.counters(),
-            fetcher=self.loops.fetcher_state(),
-            was_accumulating=compat.is_accumulating(trainer),
-            handed=[each.handed for each in self.taps],
-            device_stream=read_device(trainer.strategy.root_device),
-            rates=training_state.rates(trainer),
-        )
+        self.batch = BatchProgress(self.loops, self.taps)
         self.module_hooks.begin_batch()
         self.frozen = None
         self.stage = IN_BATCH
         advance(fetcher)
         self._before_validation = {}
-        self.stepped = trainer.global_step != self.batch.global_step
+        self.stepped = self.batch.has_stepped()
         self.stage = TRAINED
         self.batch.outputs = None
 
@@ -280,7 +226,7 @@ class Recorder:
     def _after_batch(self, finish: Callable, fetcher: Any) -> None:
         loops = self.loops
         if loops.validates_only_to_stop():
-            self._freeze_inside_epoch()
+            self._note_stop(cuts_epoch=True)
         if loops.validation_is_due():
             self._weights.note_all(self.trainer)
         # A validation that is cut short is made again from its start.
@@ -297,7 +243,7 @@ class Recorder:
             if self.frozen["stage"] != FRESH:
                 self.frozen.update(stage=BETWEEN, counters=loops.counters())
         elif loops.epoch.done and not loops.is_last_batch():
-            self._freeze_inside_epoch()
+            self._note_stop(cuts_epoch=True)
 
     def _end_epoch(self, end: Callable) -> None:
         self.stage = EPOCH_ENDING
@@ -307,3 +253,8 @@ class Recorder:
         finally:
             if self.trainer.fit_loop.epoch_progress.current.completed > self.epoch:
                 self.stage = EPOCH_OVER
+
+    def _end_training(self, end: Callable) -> None:
+        if not self.resuming:
+            self._note_stop()
+        end()

@@ -9,9 +9,11 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
+from ..engine.member import Member
 from ..engine.patches import wrap
-from . import compat_loader, layout, training_state
+from . import callback_states, compat_loader, layout, training_state
 from .compat_parameters import restore_gradients, restore_trainable
 from .epoch_start import start_epoch_again
 from .fast_forward import FastForward
@@ -80,6 +82,7 @@ class Replay:
     def _run(self, run: Callable) -> None:
         if self._point:
             self._place()
+            callback_states.load_rank_states(self._trainer, self._point.get("rank_states", {}))
             if self._trainer.is_global_zero and _regroups_gradients(self._trainer):
                 self._problems.append(
                     "DDP adds up more than two ranks' gradients in another order on a process's first step, so the "
@@ -87,6 +90,8 @@ class Replay:
                     "'ddp_find_unused_parameters_true' keeps one order, if both runs use it)"
                 )
         run()
+        if self._point and self._check is not None:  # the run had reached its end already
+            self._check.put_back(validates_again=False)
 
     def _place(self) -> None:
         self._loops.place(self._point["epoch"], self._in_epoch, self._point["counters"])
@@ -114,8 +119,9 @@ class Replay:
         if self._in_epoch:
             return None
         self._restore_state()
-        if point["stage"] == EPOCH_ENDING and point["counters"]["last_batch"]:
-            loops.step_plateau_schedulers(point["epoch"])
+        if point["stage"] == EPOCH_ENDING:
+            members: list[Any] = members_of(self._trainer, Member)
+            loops.finish_epoch(point["epoch"], [each.end_epoch for each in members if hasattr(each, "end_epoch")])
         self._hand_over(EPOCH_OVER)
         return start()
 

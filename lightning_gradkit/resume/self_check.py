@@ -37,6 +37,7 @@ class SelfCheck:
         self._weights = _loaded_weights(trainer, checkpoint)
         self._optimizer_states = checkpoint.get("optimizer_states")
         self._callback_states = checkpoint["callbacks"]
+        self._precision_state = checkpoint.get(type(trainer.precision_plugin).__qualname__)
 
     def put_back(self, validates_again: bool) -> None:
         """Call it after the start-up hooks, and before loader workers fork and inherit the checkpoint."""
@@ -47,6 +48,7 @@ class SelfCheck:
             restored += self._put_back_weights()
             if restored:
                 self._put_back_modes()
+                self._put_back_precision()
             restored += self._put_back_optimizers() + self._put_back_callbacks()
         if self._edit and validates_again:
             self._swap_average_out()
@@ -55,6 +57,7 @@ class SelfCheck:
         self._weights = {}
         self._optimizer_states = None
         self._callback_states = {}
+        self._precision_state = None
 
     def differences(self) -> list[str]:
         """Call it when the run should stand exactly where the checkpoint was taken."""
@@ -132,6 +135,11 @@ class SelfCheck:
                 for key in group:
                     if isinstance(saved := self._own["options"].get(f"{index}/{number}/{key}"), bool):
                         group[key] = saved
+
+    def _put_back_precision(self) -> None:
+        """Master weights may have followed the hook's edit."""
+        if self._precision_state and not training_state.is_sharded(self._trainer):
+            self._trainer.precision_plugin.load_state_dict(self._precision_state)
 
     def _put_back_optimizers(self) -> list[str]:
         """Their state, and not their options: a hook that sets the rate is how people change it on a resume."""

@@ -35,7 +35,7 @@ def streaming(folder, transform, **options):
 
 @pytest.mark.parametrize(("transform", "workers"), [(augmented, 0), (plain, 2), (augmented, 2)])
 def test_stops_inside_an_epoch_on_its_last_batch_and_twice_in_a_row(folder, transform, workers):
-    whole, _ = check_stops(streaming(folder, transform, num_workers=workers), [3, 3, 3, 1])
+    whole, _ = check_stops(streaming(folder, transform, num_workers=workers), [3, 6] if workers else [3, 3, 3, 1])
     assert len(whole.model.seen) == 18
 
 

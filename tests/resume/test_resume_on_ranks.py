@@ -169,3 +169,18 @@ def test_batch_norm_under_ddp_raises_no_alarm(two_ranks):
             self.net.insert(1, torch.nn.BatchNorm1d(8))
 
     two_ranks.run(lambda: check_stops(shuffled(40), [3], model=Normalized, max_epochs=1, **DDP) and None)
+
+
+def test_a_checkpoint_between_two_rows_keeps_every_ranks_part_of_the_window(two_ranks):
+    def losses(*stop, **options):
+        result = run(shuffled(40), gk.LossMonitor(), *stop, max_epochs=1, log_every_n_steps=5, **DDP, **options)
+        return [result.trainer.logger.column(key) for key in ("loss/mean", "loss/max", "data/samples_seen")]
+
+    def case():
+        whole = losses()
+        losses(SaveAndDie(3))
+        return whole, losses(seed=1, ckpt="stop.ckpt")
+
+    (whole, resumed), _ = two_ranks.run(case)
+    assert resumed == whole
+    assert whole[2] == [40]

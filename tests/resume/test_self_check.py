@@ -193,7 +193,8 @@ def test_stochastic_weight_averaging(count, hook):
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end"])
-def test_a_schedule_free_optimizer(hook):
+@pytest.mark.parametrize("plugins", [list, lambda: [gk.MasterWeightsPrecision()]], ids=["fp32", "masters"])
+def test_a_schedule_free_optimizer(hook, plugins):
     class ScheduleFree(Validated):
         def configure_optimizers(self):
             return schedulefree.AdamWScheduleFree(self.parameters(), lr=0.01)
@@ -206,7 +207,7 @@ def test_a_schedule_free_optimizer(hook):
         def on_validation_start(self):
             self.trainer.optimizers[0].eval()
 
-    check_stops(shuffled(), [2], hook=hook, model=ScheduleFree)
+    check_stops(shuffled(), [2], hook=hook, model=ScheduleFree, strategy_factory=lambda: {"plugins": plugins()})
 
 
 def test_float64_keeps_its_digits():
@@ -378,3 +379,45 @@ def test_a_loader_that_fails_at_the_save_does_not_cost_the_checkpoint():
 
     run(Broken, ModelCheckpoint(".", filename="stop", every_n_train_steps=2), max_steps=2)
     assert "the data server is gone" in run(shuffled(), ckpt="stop.ckpt").complaints[0]
+
+
+def test_a_plateau_scheduler_gets_the_epochs_value_that_was_not_computed_at_the_save():
+    class Plateau(Noisy):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+            return [optimizer], [{"scheduler": plateau, "monitor": "train_epoch"}]
+
+    check_stops(shuffled(), [1, 1], hook="on_train_epoch_end", model=Plateau)
+
+
+def test_the_epoch_that_max_steps_cuts_short_does_not_count_for_early_stopping():
+    def part(**options):
+        never_better = pl.callbacks.EarlyStopping("train_epoch", 1e9, patience=2, check_on_train_epoch_end=True)
+        return run(shuffled(), never_better, max_epochs=9, **options)
+
+    first = part(max_steps=7)
+    first.trainer.save_checkpoint("after.ckpt", weights_only=False)
+    assert_same(part(kit=False), first, part(ckpt="after.ckpt"))
+
+
+def test_weights_are_put_back_under_master_weights():
+    class Initializes(Noisy):
+        def on_train_start(self):
+            torch.nn.init.normal_(self.net[0].weight)
+
+    check_stops(shuffled(), [3], model=Initializes, strategy_factory=lambda: {"plugins": gk.MasterWeightsPrecision()})
+
+
+def test_a_run_that_had_finished_keeps_its_digits():
+    first = run(shuffled(), SaveAndDie(3), precision="64-true")
+    resumed = run(shuffled(), ckpt="stop.ckpt", precision="64-true", max_steps=3)
+    assert torch.equal(resumed.model.net[0].weight, first.model.net[0].weight)
+
+
+def test_a_rate_that_an_epochs_start_lowered_before_the_save_is_lowered_once():
+    class Halves(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    assert_same(*stop_and_resume(lambda: [Halves()], 2, "on_train_epoch_start"))
