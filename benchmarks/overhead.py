@@ -1,6 +1,6 @@
-"""What the presets add to a step of the demo's model, beside Lightning's own tools for the same numbers.
+"""What GradKit and the presets add to a step of a small model, beside Lightning's own tools for the same numbers.
 
-python benchmarks/overhead.py [--rounds 15] [--threads 1]
+python benchmarks/overhead.py [--model demo|narrow|mlp] [--rounds 8] [--threads 1]
 python benchmarks/overhead.py --memory [--steps 20000]
 
 Each contender trains in a process of its own, because garbage collection is a setting of the process. They take
@@ -17,11 +17,13 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 
 import lightning.pytorch as pl
 import psutil
 import torch
 from lightning.pytorch.utilities import grad_norm
+from torch import nn
 
 import lightning_gradkit as gk
 from lightning_gradkit.demo.data import loaders, read_text
@@ -44,6 +46,10 @@ def presets():
     return [*gk.basic_callbacks(), *gk.speed_callbacks()], None
 
 
+def gradkit():
+    return [gk.GradKit(clip=1.0)], None
+
+
 def stock():
     throughput = pl.callbacks.ThroughputMonitor(lambda batch: len(batch[0]))
     return [LogNorms(), throughput, pl.callbacks.DeviceStatsMonitor(cpu_stats=True)], 1.0
@@ -53,8 +59,27 @@ CONTENDERS = {
     "gradient_clip_val=1.0": clip_only,
     "the same again (noise)": clip_only,
     "basic + speed presets": presets,
+    "GradKit(clip=1.0)": gradkit,
     "stock equivalent": stock,
 }
+
+
+class Mlp(pl.LightningModule):
+    """The worst case: 30 tensors, and next to no arithmetic."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(15)))
+
+    def training_step(self, batch):
+        values = batch[0] / 128 - 1
+        return (self.net(values[:, :32]) - values[:, 32:64]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+MODELS = {"demo": ByteTransformer, "narrow": partial(ByteTransformer, width=32), "mlp": Mlp}
 
 
 def fit(contender, extra, model, steps, batch_size=16):
@@ -79,30 +104,34 @@ def fit(contender, extra, model, steps, batch_size=16):
 class TakeTurns(pl.Callback):
     """Sends the time of each turn, with all that lies between its batches, and waits for the next."""
 
-    def __init__(self, pipe):
-        self.pipe, self.start = pipe, time.perf_counter()
+    def __init__(self, pipe, clock):
+        self.pipe = pipe
+        self.clock = clock
+        self.start = clock()
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         if batch_idx % TURN == 0:
-            self.pipe.send(time.perf_counter() - self.start)
+            self.pipe.send(self.clock() - self.start)
             self.pipe.recv()
-            self.start = time.perf_counter()
+            self.start = self.clock()
 
 
-def contend(contender, pipe, steps, threads):
-    torch.set_num_threads(threads)
+def contend(contender, pipe, steps, options):
+    torch.set_num_threads(options.threads)
+    clock = time.process_time if options.cpu_time else time.perf_counter
     torch.manual_seed(0)
     with open(os.devnull, "w") as sys.stdout:
-        fit(contender, TakeTurns(pipe), ByteTransformer(), steps + 1)
+        fit(contender, TakeTurns(pipe, clock), MODELS[options.model](), steps + 1)
 
 
-def compare(rounds, threads):
+def compare(options):
     """A round is one logging interval, so that each holds one row. The first is warm-up."""
+    rounds = options.rounds
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pipes, processes = {}, []
     for name, contender in CONTENDERS.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(context.Process(target=contend, args=(contender, theirs, (rounds + 1) * LOG_EVERY, threads)))
+        processes.append(context.Process(target=contend, args=(contender, theirs, (rounds + 1) * LOG_EVERY, options)))
         processes[-1].start()
         theirs.close()
         pipes[name].recv()
@@ -116,7 +145,7 @@ def compare(rounds, threads):
         process.join()
 
     base = next(iter(seconds.values()))[1:]
-    print(f"{rounds * LOG_EVERY} steps each, {threads} thread(s)")
+    print(f"{rounds * LOG_EVERY} steps each of {options.model}, {options.threads} thread(s)")
     print(f"{'':24}{'ms a step':>10}{'total':>8}   rounds: median (quartiles)")
     for name, (_, *times) in seconds.items():
         low, median, high = statistics.quantiles([ours / theirs for ours, theirs in zip(times, base, strict=True)])
@@ -136,7 +165,9 @@ class PrintMemory(pl.Callback):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=15, help=f"of {LOG_EVERY} steps; at least 2")
+    parser.add_argument("--rounds", type=int, default=8, help=f"of {LOG_EVERY} steps; at least 2")
+    parser.add_argument("--model", choices=MODELS, default="demo", help="each has 30 tensors; two have a width of 32")
+    parser.add_argument("--cpu-time", action="store_true", help="in place of the clock's, for a busy machine")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--memory", action="store_true", help="follow the memory of a long run with the presets")
     parser.add_argument("--steps", type=int, default=20_000, help="of that run")
@@ -146,7 +177,7 @@ def main():
         # Small tensors make it quick, and a small leak easy to see.
         fit(presets, PrintMemory(), ByteTransformer(width=16, depth=1, heads=1), options.steps, batch_size=1)
     else:
-        compare(options.rounds, options.threads)
+        compare(options)
 
 
 if __name__ == "__main__":
