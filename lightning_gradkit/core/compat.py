@@ -17,6 +17,11 @@ def local_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def flatten_and_join(tensors: list[Tensor]) -> Tensor:
+    """``torch.cat`` of their entries, without a Python call for each. Of a single tensor, it may be a view."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
 def write_count(tensor: Tensor) -> int:
     """How often it was changed in place, as autograd counts. Inference tensors have no counter."""
     return 0 if tensor.is_inference() else tensor._version

@@ -99,6 +99,6 @@ def to_host(state: Any) -> Any:
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Manual optimization steps inside autocast, which would lower the precision of statistics."""
     kind = device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if (kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return nullcontext()

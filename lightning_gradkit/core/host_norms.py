@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from . import compat
+
 HALF = (torch.float16, torch.bfloat16)
 
 # torch sums a whole tensor on one thread in its own precision, and is off by 1e-3 on a large one. Rows use
@@ -26,10 +28,10 @@ _ALIKE = 0.999  # rows of normal entries have an evenness of 0.992, and equal ro
 def host_norms(tensors: list[Tensor], p: float) -> Tensor:
     """The p-norm of each of some real tensors of one dtype, in float64."""
     sizes = list(map(Tensor.numel, tensors))
-    if p == 2 and len(tensors) <= _FEW and sum(sizes) <= _CHUNK // 2 and tensors[0].dtype != torch.float64:
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))  # too little to be worth sorting
-    short = list(tensors)
     lengths = np.array(sizes)
+    if p == 2 and len(sizes) <= _FEW and sum(sizes) <= _CHUNK // 2 and all(sizes) and tensors[0].dtype != torch.float64:
+        return torch.from_numpy(np.sqrt(_sums_of_powers(tensors, lengths, p)))  # too little to be worth sorting
+    short = list(tensors)
     # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
     scratch = torch.empty(0, dtype=torch.float32, device="cpu")
     for position in np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist():
@@ -37,21 +39,25 @@ def host_norms(tensors: list[Tensor], p: float) -> Tensor:
         lengths[position] = short[position].numel()
     starts = lengths.cumsum() - lengths
     cuts = [0, *(np.flatnonzero(np.diff(starts // _BATCH)) + 1).tolist(), len(short)]
-    parts = []
     with np.errstate(all="ignore"):
-        for first, end in pairwise(cuts):
-            values = (
-                torch.cat([t if t.ndim == 1 else t.reshape(-1) for t in short[first:end]]).double().numpy(force=True)
-            )
-            powers = np.square(values, out=values) if p == 2 else abs(values) ** (1 if p == math.inf else p)
-            parts.append((np.maximum if p == math.inf else np.add).reduceat(powers, starts[first:end] - starts[first]))
-        norms = np.concatenate(parts)
+        norms = np.concatenate([_sums_of_powers(short[a:b], lengths[a:b], p) for a, b in pairwise(cuts)])
     if p != math.inf:
         norms **= 1 / p
         in_range = (norms > (1e-15 if p == 2 else 1e-280 ** (1 / p))) & (norms < math.inf)
         for position in np.flatnonzero(~in_range).tolist():  # the powers may have left the range of their dtype
             norms[position] = _rescaled_norm(tensors[position], p)
     return torch.from_numpy(norms)
+
+
+def _sums_of_powers(tensors: list[Tensor], lengths: np.ndarray, p: float) -> np.ndarray:
+    """In float64, for some short tensors at once, none of them empty. For an infinite p, the largest entries."""
+    joined = compat.flatten_and_join(tensors)
+    values = (joined.float() if joined.dtype in HALF else joined).numpy(force=True)
+    starts = lengths.cumsum() - lengths
+    if p == math.inf:
+        return np.maximum.reduceat(abs(values), starts).astype(np.float64)
+    powers = np.square(values, dtype=np.float64) if p == 2 else np.power(abs(values), p, dtype=np.float64)
+    return np.add.reduceat(powers, starts)
 
 
 def _flat(tensor: Tensor) -> Tensor:

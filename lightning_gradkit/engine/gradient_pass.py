@@ -28,6 +28,7 @@ from .joint import JointGroup
 from .layouts import Layouts
 from .pass_member import PassMember
 from .patches import wrap
+from .plan import Plan
 from .rows import Rows
 from .skipping import Skipper, Update
 from .step import StepRecord
@@ -52,6 +53,8 @@ class GradientPass:
         self._announcer = announcer
         self._undo = undo
         self._guarded = any(member.guards for member in members)
+        self._weighing = [member for member in members if member.weighs]
+        self._plans: dict[int, Plan] = {}
         self._backward = BackwardNotes()
         self._skipper = Skipper()
         self._fused = FusedScale(later_hooks)
@@ -107,7 +110,7 @@ class GradientPass:
     def note_backward(self, trainer: pl.Trainer, loss: Tensor) -> None:
         self._joint.note_backward(trainer)
         self._update.used_closure = True
-        weight = math.prod(member.weigh_backward(trainer, loss) for member in self.members if member.weighs)
+        weight = math.prod([member.weigh_backward(trainer, loss) for member in self._weighing])
         self._backward.add(trainer, loss, weight, keep_loss=self._guarded)
 
     def end_batch(self) -> None:
@@ -136,30 +139,31 @@ class GradientPass:
         index = next((i for i, candidate in enumerate(trainer.optimizers) if candidate is optimizer), None)
         if index is None:  # one that the user wrapped for Lightning, but did not give to the Trainer
             return
-        members = [member for member in self.members if member.covers(index)]
+        if index not in self._plans:
+            self._plans[index] = Plan(self.members, index)
+        plan = self._plans[index]
         self._update.passes += 1
         follows = self._joint.follows(index)
         with torch.no_grad(), devices.without_autocast(trainer.strategy.root_device):
-            step = self._joint.step if follows else self._decide(trainer, index, members)
+            step = self._joint.step if follows else self._decide(trainer, index, plan)
             assert step is not None
             self._carry_out(step, optimizer)
             if self._update.passes == 1 or step.vetoed:  # a second gradient, as SAM takes, is no second step
-                self._observe(step, index, members, follows)
+                self._observe(step, index, plan, follows)
         step.gradients = []
         if step.error is not None:
             self.end_batch()
             raise step.error
 
-    def _decide(self, trainer: pl.Trainer, index: int, members: list[PassMember]) -> StepRecord:
+    def _decide(self, trainer: pl.Trainer, index: int, plan: Plan) -> StepRecord:
         step = StepRecord(trainer, self._joint.group_of(index), self.layout(trainer, index))
         # When training_step returns None under a scaler, Lightning neither unscales nor steps.
         automatic = trainer.lightning_module.automatic_optimization
-        if members and not (step.scaler is not None and automatic and not self._backward.ran_in_batch):
-            self._find_true_gradients(step, trainer.optimizers[index], members)
-            corrections = [member.correction(step) for member in members if member.weighs]
-            measuring_members = [member for member in members if member.measures]
-            if measuring_members and (step.has_gradients or step.layout.spread):
-                self._process(step, measuring_members, math.prod(corrections) if corrections else None)
+        if plan.members and not (step.scaler is not None and automatic and not self._backward.ran_in_batch):
+            self._find_true_gradients(step, trainer.optimizers[index], plan)
+            corrections = [member.correction(step) for member in plan.weighing]
+            if plan.measuring and (step.has_gradients or step.layout.spread):
+                self._process(step, plan, math.prod(corrections) if corrections else None)
             else:
                 stages.correct(step, math.prod(corrections))
         step.settled = True
@@ -168,7 +172,7 @@ class GradientPass:
             self._unseen.note_step(step)
         return step
 
-    def _find_true_gradients(self, step: StepRecord, optimizer: Optimizer, members: list[PassMember]) -> None:
+    def _find_true_gradients(self, step: StepRecord, optimizer: Optimizer, plan: Plan) -> None:
         # Lightning leaves the unscaling to a fused optimizer, which comes too late for us.
         if step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer):
             step.scaler.unscale_(optimizer)
@@ -176,37 +180,36 @@ class GradientPass:
         if len(step.optimizers) > 1:
             self._joint.lead(step, optimizer)
         # Members that only watch must leave a run as it is, to the bit, even where Lightning is wrong.
-        changes_run = any(each.clips or each.edits or each.weighs or each.needs_mean_loss for each in members)
-        step.find_gradients(writable=changes_run)
+        step.find_gradients(writable=plan.changes_run)
         then = self._backward.scale
-        if changes_run and step.scaler is not None and self._backward.used and (isinstance(then, Tensor) or then):
+        is_later_step = step.scaler is not None and self._backward.used and (isinstance(then, Tensor) or then)
+        if plan.changes_run and is_later_step:
             # Lightning updates the scale after each optimizer, and unscales the next one of that backward wrongly.
             ratio = current_scale(step.trainer) / then
             scale_(step.gradients, ratio if isinstance(ratio, Tensor) else devices.host_scalar(ratio))
 
-    def _process(self, step: StepRecord, members: list[PassMember], correction: float | None) -> None:
-        step.guarded = any(member.guards for member in members)
+    def _process(self, step: StepRecord, plan: Plan, correction: float | None) -> None:
+        step.guarded = bool(plan.guards)
         if step.guarded:
             step.own_loss = self._backward.mean_loss(step.trainer, correction)
         # The correction waits for the clip's write, unless somebody looks at the entries before that.
         pending = 1.0 if correction is None else correction
-        if any(member.edits or member.written_by_user for member in members):
+        if plan.reads_entries:
             stages.correct(step, pending)
             pending = 1.0
-        orders = measuring.measured_orders(members)
-        measuring.measure(step, members, orders, pending)
+        measuring.measure(step, plan, pending)
         if not step.measured:
             return
-        self._rows.mark_unreported(step.trainer, members)  # the step counts even if a guard raises
+        self._rows.mark_unreported(step.trainer, plan.measuring)  # the step counts even if a guard raises
         if step.scaler is not None:
             measuring.share_nan_loss(step)
-        step.vetoed = stages.judge(step, members, self._announcer)
+        step.vetoed = stages.judge(step, plan.guards, self._announcer)
         if step.vetoed:
             step.left_to_scaler = step.is_scale_search
         else:
-            stages.edit(step, members, orders)
-            factor = stages.clip(step, members, orders[0], pending)
-            if factor is not None and not self._fused.takes(step, factor, members):
+            stages.edit(step, plan.editors, plan.orders)
+            factor = stages.clip(step, plan.clippers, plan.orders[0], pending)
+            if factor is not None and not self._fused.takes(step, factor, plan.members):
                 scale_(step.gradients, factor, may_round_down=pending == 1)
 
     def _carry_out(self, step: StepRecord, optimizer: Optimizer) -> None:
@@ -217,21 +220,21 @@ class GradientPass:
             for parameter in parameters_of(optimizer):
                 parameter.grad = None  # zeros would still move the weights, through momentum and decay
 
-    def _observe(self, step: StepRecord, index: int, members: list[PassMember], follows: bool) -> None:
+    def _observe(self, step: StepRecord, index: int, plan: Plan, follows: bool) -> None:
         if not follows:
             self.steps.append(step)
         if step.measured and not follows:
-            self._count(step, [member for member in members if member.measures])
+            self._count(step, plan)
         own = step if len(step.optimizers) == 1 else step.for_optimizer(index)
-        for member in members:
+        for member in plan.members:
             if not member.measures:
                 member.observe(own)
             elif step.measured and not follows:
                 member.observe(step)
 
-    def _count(self, step: StepRecord, members: list[PassMember]) -> None:
+    def _count(self, step: StepRecord, plan: Plan) -> None:
         tally = self.tallies[step.optimizer_index]
-        tally.add(step, measuring.logged_order(members), clips=any(member.clips for member in members))
+        tally.add(step, plan.logged_order, clips=bool(plan.clippers))
         if step.guarded and step.healthy:
             tally.learn_usual(step)
         is_mended = step.vetoed or step.scaler is not None or (step.guarded and step.edited is not step.before)

@@ -16,13 +16,13 @@ from .pass_member import PassMember
 from .step import StepRecord
 
 
-def judge(step: StepRecord, members: Sequence[PassMember], announcer: Announcer) -> bool:
+def judge(step: StepRecord, guards: Sequence[PassMember], announcer: Announcer) -> bool:
     """Whether any guard refuses the step. Every guard judges, as each keeps its own history."""
     vetoed = False
-    for member in members:
-        if member.guards and member.written_by_user:
+    for member in guards:
+        if member.written_by_user:
             vetoed |= _judge_on_all_ranks(step, member, announcer)
-        elif member.guards:
+        else:
             vetoed |= bool(member.judge(step))
     return vetoed
 
@@ -35,10 +35,10 @@ def _judge_on_all_ranks(step: StepRecord, member: PassMember, announcer: Announc
     return vetoed
 
 
-def edit(step: StepRecord, members: Sequence[PassMember], orders: Sequence[float]) -> None:
+def edit(step: StepRecord, editors: Sequence[PassMember], orders: Sequence[float]) -> None:
     """Run the edits, and measure again if there was one."""
     changed = False
-    for member in sorted((each for each in members if each.edits), key=lambda member: member.edit_order):
+    for member in editors:
         if changed and member.written_by_user:  # it may ask for the norm
             step.edited = step.layout.measure(step.positions, step.gradients, orders)
         answer = member.edit(step)
@@ -48,9 +48,9 @@ def edit(step: StepRecord, members: Sequence[PassMember], orders: Sequence[float
         step.edited = step.layout.measure(step.positions, step.gradients, orders)
 
 
-def clip(step: StepRecord, members: Sequence[PassMember], order: float, correction: float) -> Tensor | None:
+def clip(step: StepRecord, clippers: Sequence[PassMember], order: float, correction: float) -> Tensor | None:
     """Return the factor for ``step.gradients``: the smallest proposal times what is left of the correction."""
-    answers = [_proposal(step, member) for member in members if member.clips]
+    answers = [_proposal(step, member) for member in clippers]
     proposals = [factor for factor in answers if factor is not None]
     if not proposals:
         return None if correction == 1 else devices.host_scalar(correction)

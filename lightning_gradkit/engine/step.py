@@ -94,6 +94,7 @@ class StepRecord(GradientStep):
         self.gradients = []
         self.factor: Tensor | None = None
         self.own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
+        self.loss_and_scale = [0.0, 0.0, 1.0]  # for guards: the loss, 1 if there was one, and the loss scale
         self.nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
         self.error: Exception | None = None  # raised once the step is counted and undone
         self.has_gradients = False
@@ -179,18 +180,16 @@ class StepRecord(GradientStep):
         """Whether the norms can be read for free. They always can in a guard."""
         return devices.is_host(self.before.present.device)
 
-    @cached_property
+    @property
     def loss(self) -> float | None:
-        if not self.guarded:
-            return None
-        loss, known, _ = self.before.extras.tolist()
+        loss, known, _ = self.loss_and_scale
         return loss / known if known else None
 
     @property
     def is_scale_search(self) -> bool:
         """For guards: whether this is an overflow that the scaler can still cure by lowering its scale."""
         overflow = self.scaler is not None and not self.finite and not self.nan_loss
-        return overflow and self.before.extras[2].item() > _LOWEST_SCALE
+        return overflow and self.loss_and_scale[2] > _LOWEST_SCALE
 
     @property
     def learning_rate(self) -> float:

@@ -1,0 +1,33 @@
+"""What the pass has to do for one optimizer. It follows from the members' flags, and is worked out once a fit."""
+
+from collections.abc import Sequence
+
+from .pass_member import PassMember
+
+
+class Plan:
+    """The members by what they do.
+
+    Attributes:
+        members: Those that cover the optimizer. ``measuring``, ``weighing`` and so on are parts of them.
+        logged_order: The p of ``grad/norm``: the clippers' if they have one, and 2 wherever there is a choice.
+        orders: Every p that is measured.
+    """
+
+    def __init__(self, members: Sequence[PassMember], optimizer_index: int) -> None:
+        self.members = [member for member in members if member.covers(optimizer_index)]
+        self.weighing = [member for member in self.members if member.weighs]
+        self.measuring = [member for member in self.members if member.measures]
+        self.guards = [member for member in self.measuring if member.guards]
+        self.editors = sorted((each for each in self.measuring if each.edits), key=lambda each: each.edit_order)
+        self.clippers = [member for member in self.measuring if member.clips]
+
+        has_users = any(member.written_by_user for member in self.measuring)
+        self.needs_mean_loss = any(member.needs_mean_loss for member in self.measuring)
+        self.reads_entries = has_users or bool(self.editors)
+        self.changes_run = any(m.clips or m.edits or m.weighs or m.needs_mean_loss for m in self.members)
+
+        choices = [(not m.clips, m.norm_type != 2, m.norm_type) for m in self.measuring if m.norm_type]
+        self.logged_order = min(choices)[2] if choices else 2.0
+        orders = {self.logged_order, *(member.norm_type for member in self.measuring if member.norm_type)}
+        self.orders = sorted(orders | {2.0} if self.guards or has_users else orders)
