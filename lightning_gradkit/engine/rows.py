@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,7 +13,6 @@ from . import compat
 from .framework import pl
 from .meetings import Meetings, Stage, watchers_of
 from .member import Member, Metrics
-from .outages import tolerate_outage
 
 _PER_LAYER = re.compile(r"(grad|weight|update_ratio|activation/\w+)/(opt\d+/)?layer/")
 
@@ -23,6 +23,7 @@ class Rows:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._unreported: dict[int, tuple[int, int]] = {}  # by a member's id: its latest step and epoch
+        self._common_interval: dict[int, int] = {}  # by the Trainer's interval: what divides all the members'
 
     def mark_unreported(self, trainer: pl.Trainer, members: Iterable[Member]) -> None:
         """Have ``collect`` called for the current step, at the latest when training ends."""
@@ -32,6 +33,12 @@ class Rows:
     def flush_due(self, trainer: pl.Trainer) -> None:
         """At the end of a batch. All ranks reach a log step, as it follows an optimizer step."""
         done = compat.logger_step(trainer) + 1
+        trainers_interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if trainers_interval not in self._common_interval:
+            intervals = (member.log_interval(trainer) for member in self._members)
+            self._common_interval[trainers_interval] = math.gcd(*intervals) or 1
+        if done % self._common_interval[trainers_interval]:
+            return
         due = [each for each in self._members if (interval := each.log_interval(trainer)) > 0 and done % interval == 0]
         if due and not compat.is_accumulating(trainer):
             self.flush(trainer, due, across_ranks=True)
@@ -77,6 +84,9 @@ class Rows:
         for member in self._members:
             member.write_row(trainer, step, row)
         for logger in trainer.loggers:
-            with tolerate_outage(type(logger).__name__):
+            try:
                 logger.log_metrics(dict(row), step=step)
                 logger.save()
+            except Exception as error:  # noqa: BLE001 - its service is down, or it expects other keys than ours
+                message = f"{type(logger).__name__} failed, and training goes on. {type(error).__name__}: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)

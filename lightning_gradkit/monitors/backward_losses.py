@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -25,6 +26,7 @@ class BackwardLosses:
         self._is_second_pass = False
         self._stepped: dict[int | None, list[_Loss]] = defaultdict(list)
 
+    @torch.compiler.disable  # training_step may be compiled
     def note_backward(self, trainer: pl.Trainer, scaled_loss: Tensor) -> None:
         # Sharpness-aware steps drop the gradients, and evaluate the same loss again at other weights.
         if self._unstepped is not None and not _has_gradients(trainer):
@@ -37,6 +39,7 @@ class BackwardLosses:
             loss = loss / scale
         self._unstepped = loss if self._unstepped is None else self._unstepped + loss
 
+    @torch.compiler.disable
     def note_step(self, trainer: pl.Trainer, optimizer: Optimizer) -> None:
         self._close(optimizer_index(trainer, optimizer))
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -140,12 +139,10 @@ class LossMonitor(KitCallback):
         if exception is None:
             self._warn_of_missing()
 
-    @torch.compiler.disable  # manual optimization calls the next two hooks from inside a compiled training_step
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if not (self._returns_loss or pl_module.automatic_optimization):
             self._backward_losses.note_backward(trainer, loss)
 
-    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
@@ -189,7 +186,7 @@ class LossMonitor(KitCallback):
         return values
 
     def logs(self, key: str) -> bool:
-        return key.startswith(f"{self._key_prefix}loss/") and not key.startswith(f"{self._key_prefix}loss/validation")
+        return key.startswith(f"{self._key_prefix}loss/") and key.endswith(("/mean", "/max", "/nonfinite"))
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         self._reports_for_save = None

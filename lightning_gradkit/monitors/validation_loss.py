@@ -11,6 +11,7 @@ from ..engine import compat
 from ..engine.coordinator import meetings_of
 from ..engine.framework import pl
 from ..engine.meetings import Stage, watchers_of
+from .compat import is_logged_by_module
 from .named_means import NamedMeans, Totals, merge
 from .outputs import is_scalar, mean_of
 from .rank_reports import ranks_per_batch
@@ -45,13 +46,17 @@ class ValidationLoss:
         return True
 
     def finish(self, trainer: pl.Trainer, key: str) -> dict[str, float]:
-        """The row, which is the same on all ranks that validate after this batch."""
+        """The row, which is the same on all ranks that validate after this batch.
+
+        It is empty for a score that nothing watches under ``key``, and if the module logs that key itself.
+        """
         totals = {name: tuple(each) for name, each in self._loaders.pop().items()}
-        reports = self._share(trainer, (totals, self.scores.conclude(trainer), len(_batch_counts(trainer))))
+        is_watched = any(str(getattr(each, "monitor", "")).startswith(key) for each in watchers_of(trainer))
+        withhold = (self.scores.conclude(trainer) and not is_watched) or is_logged_by_module(trainer, key)
+        reports = self._share(trainer, (totals, withhold, len(_batch_counts(trainer))))
         self.start()
         loaders = merge({name: Totals(*each) for name, each in totals.items()} for totals, _, _ in reports)
-        is_watched = any(str(getattr(each, "monitor", "")).startswith(key) for each in watchers_of(trainer))
-        if not loaders or (any(is_score for _, is_score, _ in reports) and not is_watched):
+        if not loaders or any(withhold for _, withhold, _ in reports):
             return {}
         overall = merge({key: totals} for totals in loaders.values())[key]
         row = {key: overall.mean, f"{key}_nonfinite": overall.nonfinite / ranks_per_batch(trainer)}

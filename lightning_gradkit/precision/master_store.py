@@ -1,7 +1,7 @@
 """The fp32 copies of half-precision parameters, and the swap that shows them to an optimizer."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import compress
 
 import torch
@@ -138,8 +138,11 @@ class MasterStore:
         try:
             self.swap_in(parameters, with_gradients, with_edits=stepping)
             yield
-        finally:
-            self.swap_out(copy=stepping)
+        except BaseException:
+            with suppress(RuntimeError):  # a device that has failed would hide the first error behind another
+                self.swap_out(copy=stepping)
+            raise
+        self.swap_out(copy=stepping)
 
 
 @torch.no_grad()

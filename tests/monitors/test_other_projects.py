@@ -13,7 +13,7 @@ import torchmetrics
 
 import lightning_gradkit as gk
 from tests.support.health import Scripted, batch, kind_of, loader, losses
-from tests.support.trainers import fp16_plugin, make_trainer
+from tests.support.trainers import Rows, fp16_plugin, make_trainer
 
 from .test_loss_monitor import fit
 
@@ -125,6 +125,27 @@ def test_a_watcher_of_the_key_still_gets_it():
     stopper = pl.callbacks.EarlyStopping("loss/validation", mode="max")
     fit(losses(1), gk.LossMonitor(), stopper, model=model, validation=losses(0.25))
     assert stopper.best_score == 0.25
+
+
+def test_a_key_that_the_module_logs_itself_keeps_its_meaning():
+    model = Returning(lambda _, loss: ({"loss/validation": 2 * loss}, {"loss": loss}))
+    assert fit(losses(1), gk.LossMonitor(), model=model, validation=losses(3)).column("loss/validation") == [6]
+
+
+def test_a_logger_that_expects_other_keys_does_not_end_the_run():
+    class Particular(Rows):
+        def log_metrics(self, metrics, step=None):
+            self.rows.append(metrics["train_loss"])
+
+    with pytest.warns(RuntimeWarning, match="Particular failed.*KeyError"):
+        fit(losses(1, 2), gk.LossMonitor(), logger=[Particular(), other := Rows()])
+    assert other.column("loss/mean") == [1, 2]
+
+
+def test_a_compiled_manual_step_gives_its_loss():
+    model = Manual(one_step)
+    model.training_step = torch.compile(model.training_step, backend="eager")
+    assert fit(losses(1, 3, 5), gk.LossMonitor(), model=model).column("loss/mean") == [1, 3, 5]
 
 
 class Opaque:

@@ -181,3 +181,18 @@ def test_rank_zero_can_put_a_checkpoint_together_alone(two_ranks):
         return [state["window"]["loss"][:2] for state in states], trainer.logger.column("loss/mean")
 
     assert two_ranks.run(run)[0] == ([[2, 2]], [3])
+
+
+def test_the_progress_bar_measures_sharded_norms_on_all_ranks_or_none(two_ranks):
+    def run():
+        class Unsharded(Scripted):
+            def configure_model(self):
+                pass
+
+        bar = gk.StepProgressBar(refresh_rate=4)
+        options = {"max_steps": 9, "enable_progress_bar": True, "use_distributed_sampler": False}
+        trainer = make_trainer(bar, **on_ranks("model_parallel"), **options)
+        trainer.fit(model := Unsharded(), stream([batch(slope=3)] * own(5, 2)))
+        return bar.get_metrics(trainer, model).get("grad_norm")
+
+    assert two_ranks.run(run)[0] == pytest.approx(3)
