@@ -118,6 +118,10 @@ class LossMonitor(KitCallback):
         prefix = self.prefix or ("" if self._is_main else f"every{self.log_interval(trainer)}")
         self._key_prefix = prefix and f"{prefix}/"
         require_logged_values("LossMonitor", trainer)
+        if trainer.state.fn == "validate":
+            self._watch_empty_validations(trainer)
+
+    def _watch_empty_validations(self, trainer: pl.Trainer) -> None:
         if self._is_main and meetings_of(trainer) is not None:
             watch_empty_validations("LossMonitor", trainer, partial(self._finish_validation, trainer), self.undo)
 
@@ -133,6 +137,8 @@ class LossMonitor(KitCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._window.ranks = trainer.world_size
         self._window.ranks_per_batch = ranks_per_batch(trainer)
+        # This late, so that it waits for the other ranks after StepCheckpoint has, as it does with batches.
+        self._watch_empty_validations(trainer)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._lowering = []
