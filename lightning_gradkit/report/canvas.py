@@ -42,6 +42,7 @@ def stacked(heights: Sequence[float], margin: float = 0.9) -> tuple[ReportFigure
     axes = list(figure.subplots(len(ratios), sharex=True, squeeze=False, height_ratios=ratios)[:, 0])
     for ax in axes:
         ax.tick_params(which="both", labelsize=8)
+        ax.margins(x=0.01)
         ax.spines[["top", "right"]].set_visible(False)
     axes[-1].set_xlabel("step")
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

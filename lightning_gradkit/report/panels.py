@@ -14,6 +14,7 @@ EFFECTIVE = " (effective)"
 MOST_OWN_PANELS = 12
 MOST_PANELS = 40
 
+_BY_OPTIMIZER = r"loss/opt\d+/mean"
 _BY_LAYER = {
     GRAD: "Gradient norm by layer",
     r"update_ratio/(?:opt\d+/)?": "Update ratio by layer",
@@ -47,8 +48,10 @@ def default_panels(run: RunData) -> list[Panel]:
             title += ", before and after clipping"
         panels += recorded(title, prefix + "norm(_clipped)?", prefix + "norm_max")
     panels += recorded("Learning rate", RATES, "lr/max")
+    places: dict[str, int] = {}  # so that all heatmaps list the layers in one order
     for prefix, title in _BY_LAYER.items():
         if keys := matching(run.metrics, prefix + "layer/.+"):
+            keys.sort(key=lambda key: places.setdefault(key.partition("layer/")[2], len(places)))
             panels.append(Panel(title, keys, by_layer=True))
     panels += recorded("Loss weights", LOSS_WEIGHTS, height=1.3)
     panels += recorded("Loss scale", LOSS_SCALE, height=1.3)
@@ -59,7 +62,7 @@ def default_panels(run: RunData) -> list[Panel]:
 def _loss_panel(run: RunData) -> list[Panel]:
     logged = [key for key in names.worth_drawing(run.logged) if names.is_main_loss(key)]
     validation = [key for key in validation_losses(run) if key not in run.logged]
-    keys = matching(run.metrics, "loss/mean") + logged + validation
+    keys = matching(run.metrics, "loss/mean") + matching(run.metrics, _BY_OPTIMIZER) + logged + validation
     return [Panel("Loss", keys, matching(run.metrics, "loss/max"), height=1.8)] if keys else []
 
 
@@ -70,7 +73,7 @@ def own_panels(run: RunData) -> list[Panel]:
         if not names.is_main_loss(key):
             groups.setdefault(names.quantity(key), []).append(key)
     for key in matching(run.metrics, RETURNED):
-        if key not in run.logged:
+        if key not in run.logged and not re.fullmatch(_BY_OPTIMIZER, key):
             groups.setdefault(names.quantity(key.removeprefix("loss/").removesuffix("/mean")), []).append(key)
     panels = [Panel(title, keys, height=1.3) for title, keys in groups.items()]
     return sorted(panels, key=lambda panel: names.VALIDATION not in map(run.logged.get, panel.keys))

@@ -11,6 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from . import canvas, names
 from .canvas import BINS, LARGEST, ReportFigure
@@ -127,9 +128,11 @@ def _heatmap(ax: Axes, table: pd.DataFrame, title: str) -> None:
     labels = names.labels(layer_name(key) if one_family else key for key in table)
     labelled = np.arange(0, len(cells), -(-len(cells) // _MOST_LAYER_LABELS))
     ax.set_yticks(labelled + 0.5, [labels[place] for place in labelled], **canvas.PLAIN_TEXT)
-    ax.invert_yaxis()
+    ax.set_ylim(len(cells), 0)
+    ax.use_sticky_edges = False  # or the other panels would lose half of their last marker
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.015, 0, 0.015, 1)), extend="neither" if is_share else "min")
-    bar.ax.tick_params(which="both", labelsize=8)
+    bar.ax.tick_params(labelsize=8)
+    bar.ax.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _color_range(cells: np.ndarray) -> tuple[float, float]:
