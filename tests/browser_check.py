@@ -127,7 +127,7 @@ def check_live_view_and_sweep(page, output):
     early = view.inner_text()
     assert "training" in early, "The view appeared only after the fit."
     expect(view).to_contain_text("non-finite", timeout=MILLISECONDS)
-    view.scroll_into_view_if_needed()
+    page.locator(".jp-Cell", has=view).scroll_into_view_if_needed()  # the view itself is replaced at each redraw
     page.screenshot(path=output / "live_during.png")
     wait_for_end(page)
     expect(view).to_have_count(1)  # redrawn in place
@@ -148,16 +148,20 @@ def check_live_view_and_sweep(page, output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("screenshots"))
-    output = parser.parse_args().output.resolve()
+    parser.add_argument("--without-quick-start", action="store_true")
+    arguments = parser.parse_args()
+    output = arguments.output.resolve()
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
         sys.exit("Install Chromium, or give its path in CHROMIUM.")
     quick_start = nbformat.read(ROOT / "notebooks/01_quick_start.ipynb", as_version=4)
     quick_start.cells.append(nbformat.v4.new_code_cell(CELLS[-1]))
     own = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in CELLS])
+    checks = [] if arguments.without_quick_start else [(quick_start, check_quick_start)]
+    checks.append((own, check_live_view_and_sweep))
     with tempfile.TemporaryDirectory() as name, jupyter_lab(Path(name)) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        for notebook, check in ((quick_start, check_quick_start), (own, check_live_view_and_sweep)):
+        for notebook, check in checks:
             file = Path(name, f"{check.__name__}.ipynb")
             notebook.metadata["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
             nbformat.write(notebook, file)
