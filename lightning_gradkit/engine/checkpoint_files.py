@@ -1,84 +1,179 @@
-"""Writing and finding checkpoints on any file system, and telling whole ones from those that a kill cut short."""
+"""Writing a checkpoint on any file system, so that it is either whole or not there."""
 
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import torch
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from .collectives import gather_numbers, on_any_rank
 from .framework import pl
-from .outages import tolerate_outage
-from .patches import wrap
+from .outages import is_outage, tolerate_outage, warn_of_outage
+from .patches import shadow, wrap
+
+PARTIAL = ".partial"
+_WRITTEN = 0
+_OUTAGE = 1
+_INCURABLE = 2
 
 
-def local_path(url: str) -> str | None:
-    fs, path = url_to_fs(url)
-    return path if isinstance(fs, LocalFileSystem) else None
+def open_filesystem(location: str) -> tuple[AbstractFileSystem, str]:
+    """As ``url_to_fs``, which would read the ``::`` in a local folder's name as a chain of URLs."""
+    return url_to_fs(location) if "://" in location else (LocalFileSystem(), os.path.abspath(location))
 
 
-def newest_first(directory: str, pattern: str) -> list[tuple[int, str]]:
-    """The number that ``pattern`` captures and the path of each entry whose name it matches."""
-    fs, root = url_to_fs(directory)
-    fs.invalidate_cache()
-    found = []
-    for path in fs.ls(root, detail=False) if fs.isdir(root) else ():
-        if match := re.fullmatch(pattern, path.rstrip("/").rpartition("/")[2]):
-            part = _last_part(fs, path)
-            url = path if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
-            found.append((fs.modified(part).timestamp() if fs.exists(part) else 0.0, int(match[1]), url))
-    return [(number, url) for _, number, url in sorted(found, reverse=True)]
+def local_path(location: str) -> str | None:
+    filesystem, path = open_filesystem(location)
+    return path if isinstance(filesystem, LocalFileSystem) else None
 
 
-def is_whole(url: str) -> bool:
+def last_part(filesystem: AbstractFileSystem, path: str) -> str:
+    """A sharded checkpoint is a directory, which Lightning closes with ``meta.pt``, DeepSpeed with ``latest``."""
+    if not filesystem.isdir(path):
+        return path
+    return f"{path}/latest" if filesystem.exists(f"{path}/latest") else f"{path}/meta.pt"
+
+
+def is_whole(location: str) -> bool:
     """torch writes a zip archive, whose index comes last."""
-    fs, path = url_to_fs(url)
-    part = _last_part(fs, path)
-    if not fs.exists(part) or part.endswith("/latest"):
-        return fs.exists(part)
-    with fs.open(part, "rb") as file:
+    filesystem, path = open_filesystem(location)
+    part = last_part(filesystem, path)
+    if not filesystem.exists(part) or part.endswith("/latest"):
+        return filesystem.exists(part)
+    with filesystem.open(part, "rb") as file:
         return zipfile.is_zipfile(file)
 
 
 def save(trainer: pl.Trainer, path: str) -> bool:
-    """Save a full checkpoint. If the disk or bucket fails, warn and return False on all ranks."""
-    # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
-    # Buckets show a file only once it is whole, and a plugin's own writer may finish later.
-    local = local_path(path) if type(trainer.strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO else None
-    saving = tolerate_outage(f"Saving {path}")
-
-    def write_or_warn(write: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # Here, and not round the Trainer's method, so that a rank which fails still reaches the barrier there.
-        with saving:
-            write(*args, **kwargs)
-
-    with ExitStack() as undo:
-        wrap(undo, trainer.strategy, "save_checkpoint", write_or_warn)
-        trainer.save_checkpoint(f"{local}.partial" if local else path, weights_only=False)
-    written = trainer.strategy.reduce_boolean_decision(not saving.failed)
-    if written and local and trainer.is_global_zero:
-        with saving:
-            _publish(f"{local}.partial", local)
-    return trainer.strategy.reduce_boolean_decision(written and not saving.failed)
+    """Save a full checkpoint, on all ranks together. If the disk or bucket fails, warn and return False."""
+    write = Write(trainer, path)
+    write.begin()
+    write.finish()
+    return write.conclude()
 
 
-def _publish(partial: str, path: str) -> None:
-    """Give a finished local checkpoint its name."""
-    if os.path.isfile(partial):  # or a power cut could leave the new name on an empty file
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-    if os.path.isdir(path):
-        shutil.rmtree(path)
-    os.replace(partial, path)
+class Write:
+    """One checkpoint on its way to ``path``.
+
+    ``begin`` and ``conclude`` are for all ranks together. ``finish`` comes between them, and may run in a thread.
+    """
+
+    def __init__(self, trainer: pl.Trainer, path: str) -> None:
+        self.trainer = trainer
+        self.path = path
+        plugin: Any = trainer.strategy.checkpoint_io
+        if type(plugin) is pl.plugins.AsyncCheckpointIO:  # it would not say when the file is there
+            plugin = plugin.checkpoint_io
+        self._plugin_save = plugin.save_checkpoint
+        self._is_stock = type(plugin) is pl.plugins.TorchCheckpointIO
+        # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
+        # Buckets show a file only once it is whole, and another plugin may finish later or elsewhere.
+        self._local = local_path(path) if self._is_stock else None
+        self._draft = self._local + PARTIAL if self._local else path
+        self._error: BaseException | None = None
+        self._is_incurable = False
+        self._failed_somewhere = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failed_somewhere or self._error is not None
+
+    def begin(self, store: Callable[..., None] | None = None) -> None:
+        """Collect the checkpoint, and have ``store`` take the place of the plugin's ``save_checkpoint``."""
+        strategy = self.trainer.strategy
+
+        def save_or_note_error(
+            save_checkpoint: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            # Here, and not round the Trainer's method, so that a rank which fails still reaches the barrier there.
+            self.attempt(lambda: save_checkpoint(checkpoint, *args, **kwargs), dict(checkpoint))
+
+        try:
+            with ExitStack() as undo:
+                shadow(undo, strategy.checkpoint_io, "save_checkpoint", store or self.store)
+                wrap(undo, strategy, "save_checkpoint", save_or_note_error)
+                self.trainer.save_checkpoint(self._draft, weights_only=False)
+        except BaseException:
+            self._discard()
+            raise
+        self._failed_somewhere = on_any_rank(self.trainer, self._error is not None)
+
+    def store(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if self._local and "::" in self._local:  # Lightning would write to the part before it
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                torch.save(checkpoint, file)
+        else:
+            self._plugin_save(checkpoint, path, storage_options=storage_options)
+
+    def attempt(self, work: Callable[[], Any], checkpoint: dict[str, Any] | None = None) -> None:
+        """Keep an error of ``work`` for ``conclude``, where all ranks learn of it."""
+        try:
+            work()
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # noqa: BLE001 - `conclude` reports it or raises it
+            if self._error is None:
+                self._error = error
+                self._is_incurable = not is_outage(error) or _fails_without_a_disk(checkpoint, error)
+
+    def finish(self) -> None:
+        """Give the checkpoint its name, or remove what there is of it."""
+        if self.trainer.is_global_zero and not self.has_failed:
+            self.attempt(self._publish)
+        if self.has_failed:
+            self._discard()
+
+    def conclude(self) -> bool:
+        """Whether the checkpoint is there. An outage warns, and any other error is raised on all ranks."""
+        own = _WRITTEN if self._error is None else _INCURABLE if self._is_incurable else _OUTAGE
+        outcomes = [outcome for (outcome,) in gather_numbers(self.trainer, [own])]
+        if self._error is not None and self._is_incurable:
+            raise self._error
+        if _INCURABLE in outcomes:
+            raise RuntimeError(f"{self.path} cannot be written. See the error of rank {outcomes.index(_INCURABLE)}.")
+        self.warn_if_failed()
+        return _OUTAGE not in outcomes
+
+    def warn_if_failed(self) -> None:
+        if self._error is not None:
+            warn_of_outage(f"Saving {self.path}", self._error)
+
+    def _publish(self) -> None:
+        filesystem, draft = open_filesystem(self._draft)
+        if self._is_stock and not filesystem.exists(draft):  # Lightning swallows a PermissionError
+            raise PermissionError(f"Nothing was written to {self._draft}.")
+        if not self._local:
+            return
+        if os.path.isfile(draft):  # or a power cut could leave the new name on an empty file
+            with open(draft, "rb+") as file:
+                os.fsync(file.fileno())
+        if os.path.isdir(self._local):
+            shutil.rmtree(self._local)
+        os.replace(draft, self._local)
+
+    def _discard(self) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        with tolerate_outage(f"Removing {self._draft}"), suppress(FileNotFoundError):
+            filesystem, draft = open_filesystem(self._draft)
+            if filesystem.exists(draft) and (self._local or not is_whole(self._draft)):
+                filesystem.rm(draft, recursive=True)
 
 
-def _last_part(fs: AbstractFileSystem, path: str) -> str:
-    """A sharded checkpoint is a directory, which Lightning closes with ``meta.pt``, DeepSpeed with ``latest``."""
-    if not fs.isdir(path):
-        return path
-    return f"{path}/latest" if fs.exists(f"{path}/latest") else f"{path}/meta.pt"
+def _fails_without_a_disk(checkpoint: dict[str, Any] | None, error: BaseException) -> bool:
+    """torch raises RuntimeError both for a full disk and for a value that it cannot save. A dry run tells which."""
+    if checkpoint is None or isinstance(error, OSError):
+        return False
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            torch.save(checkpoint, nowhere)
+    except Exception as again:  # noqa: BLE001 - only compared
+        return type(again) is type(error)
+    return False

@@ -1,8 +1,47 @@
-"""The private parts of ModelCheckpoint that StepCheckpoint uses, each with its reason."""
+"""The private parts of Lightning and torch that StepCheckpoint uses, each with its reason."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
+from torch.utils.data import _utils as loader_utils
+
+from ..core.requirements import require
 from ..engine.framework import pl
+from ..engine.patches import shadow, wrap
+
+_FEATURE = "StepCheckpoint"
+_EXIT_CODE_OF_SIGTERM = 143
+
+
+def require_lightning(callback: Any, trainer: pl.Trainer) -> None:
+    require(
+        _FEATURE,
+        callback,
+        "_ModelCheckpoint__resolve_ckpt_dir",
+        "_last_global_step_saved",
+        "_last_checkpoint_saved",
+    )
+    require(_FEATURE, pl.callbacks.ModelCheckpoint, "_find_last_checkpoints")
+    require(
+        _FEATURE,
+        trainer,
+        "_accelerator_connector.cluster_environment",
+        "_checkpoint_connector.resume_start",
+        "_signal_connector.register_signal_handlers",
+        "_signal_connector.received_sigterm",
+        "_signal_connector._original_handlers",
+        "_signal_connector._get_current_signal_handlers",
+        "fit_loop.on_run_end",
+        "fit_loop.epoch_loop.advance",
+        "fit_loop.epoch_loop.on_advance_end",
+        "fit_loop.epoch_loop._num_ready_batches_reached",
+        "fit_loop.epoch_loop.val_loop.run",
+        "fit_loop.epoch_loop.val_loop.on_run_end",
+        "lightning_module._current_fx_name",
+    )
+    require(_FEATURE, loader_utils, "signal_handling._set_worker_signal_handlers")
 
 
 def checkpoint_directory(callback: Any, trainer: pl.Trainer) -> str:
@@ -12,7 +51,107 @@ def checkpoint_directory(callback: Any, trainer: pl.Trainer) -> str:
 
 def announce_checkpoint(callback: Any, trainer: pl.Trainer, path: str) -> None:
     """The bookkeeping of ``ModelCheckpoint._save_checkpoint``, which cannot write under another name."""
-    callback._last_global_step_saved, callback._last_checkpoint_saved = trainer.global_step, path
+    callback._last_global_step_saved = trainer.global_step
+    callback._last_checkpoint_saved = path
     if trainer.is_global_zero:
         for logger in trainer.loggers:
             logger.after_save_checkpoint(callback)
+
+
+def choose_checkpoint(undo: ExitStack, trainer: Any, choose: Callable[[Any], Any]) -> None:
+    """Have the fit resume from ``choose(path)``. Lightning has resolved ``ckpt_path`` before any hook."""
+
+    def resume_start(original: Callable, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(choose(path), *args, **kwargs)
+
+    wrap(undo, trainer._checkpoint_connector, "resume_start", resume_start)
+
+
+def wrap_loops(undo: ExitStack, trainer: Any, **wrappers: Callable) -> None:
+    """No hook lies after all of a batch's hooks, before all of a validation's end, or before ``on_train_end``."""
+    epoch = trainer.fit_loop.epoch_loop
+    places = {
+        "batch": (epoch, "advance"),
+        "after_batch": (epoch, "on_advance_end"),
+        "validation": (epoch.val_loop, "run"),
+        "end_validation": (epoch.val_loop, "on_run_end"),
+        "end_training": (trainer.fit_loop, "on_run_end"),
+    }
+    for key, wrapper in wrappers.items():
+        wrap(undo, *places[key], wrapper)
+
+
+def ranks_meet_at_every_batch(trainer: Any) -> bool:
+    """Newer Lightning starts each batch with a broadcast, so all ranks must have the same batches."""
+    return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
+def is_last_batch_of_epoch(trainer: Any) -> bool:
+    """The public ``is_last_batch`` does not know of ``limit_train_batches``."""
+    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def call_hook(trainer: pl.Trainer, owner: Any, hook: str) -> None:
+    """One callback's hook, or the module's. ``self.log`` needs to know in which it is."""
+    module = trainer.lightning_module
+    with ExitStack() as undo:
+        shadow(undo, module, "_current_fx_name", hook)
+        if owner is module:
+            getattr(module, hook)()
+        elif hasattr(owner, hook):
+            getattr(owner, hook)(trainer, module)
+
+
+def cluster_environment(trainer: Any) -> Any:
+    """A strategy for one device does not hold it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def replace_signal_registration(undo: ExitStack, trainer: Any, register: Callable[[], dict[int, Any]]) -> None:
+    """Lightning has no switch for its handlers. It restores those that ``register`` returns."""
+    connector = trainer._signal_connector
+
+    def register_signal_handlers() -> None:
+        connector.received_sigterm = False
+        connector._original_handlers = {**connector._get_current_signal_handlers(), **register()}
+
+    shadow(undo, connector, "register_signal_handlers", register_signal_handlers)
+
+
+def extend_worker_start(undo: ExitStack, then: Callable[[], None]) -> None:
+    """Run ``then`` in every loader worker that is forked, without touching the user's loaders."""
+
+    def set_handlers(original: Callable[[], None]) -> None:
+        original()
+        then()
+
+    wrap(undo, loader_utils.signal_handling, "_set_worker_signal_handlers", set_handlers)
+
+
+def termination(trainer: Any) -> SystemExit:
+    """What Lightning raises after a SIGTERM, with ``trainer.received_sigterm`` set as it would be."""
+    trainer._signal_connector.received_sigterm = True
+    exception = pl.utilities.exceptions.SIGTERMException
+    # The parent of ddp_spawn would wait for ever for the result of ranks that exit with 0.
+    has_waiting_parent = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+    return exception(_EXIT_CODE_OF_SIGTERM) if has_waiting_parent else exception()
+
+
+def writes_shards(trainer: pl.Trainer) -> bool:
+    """Whether the strategy saves through ``torch.distributed.checkpoint``. It keeps that choice private."""
+    strategy: Any = trainer.strategy
+    if isinstance(strategy, pl.strategies.FSDPStrategy):
+        require(_FEATURE, strategy, "_state_dict_type")
+        return strategy._state_dict_type == "sharded"
+    if isinstance(strategy, pl.strategies.ModelParallelStrategy):
+        require(_FEATURE, strategy, "_save_distributed_checkpoint")
+        return bool(strategy._save_distributed_checkpoint)
+    return False
+
+
+def replace_shard_writer(undo: ExitStack, trainer: pl.Trainer, write: Callable) -> None:
+    """These strategies do not use the checkpoint plugin."""
+    name = "fsdp" if isinstance(trainer.strategy, pl.strategies.FSDPStrategy) else "model_parallel"
+    module = import_module(f"{pl.__name__}.strategies.{name}")
+    require(_FEATURE, module, "_distributed_checkpoint_save")
+    shadow(undo, module, "_distributed_checkpoint_save", write)

@@ -1,121 +1,224 @@
-"""A checkpoint every N updates, from which a run resumes exactly."""
+"""A checkpoint every N updates and on pre-emption, from which a run resumes exactly."""
 
 import os
-import re
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..core import arguments
-from ..engine import checkpoint_files
+from ..engine import paths
 from ..engine.callback import check_state_version, states_under_other_keys
-from ..engine.coordinator import callbacks_of, join, store_parts_after_the_run
+from ..engine.collectives import has_ranks
+from ..engine.coordinator import callbacks_of, coordinator_of, join, store_parts_after_the_run
 from ..engine.framework import check_import_name, pl
 from ..engine.losses import batch_loss
 from ..engine.member import Member
 from ..engine.outages import tolerate_outage
+from ..engine.patches import shadow
 from ..engine.pickling import Picklable
-from . import compat_checkpoint
+from . import checkpoint_folder, compat_checkpoint
+from .checkpoint_folder import OwnFiles
 from .exact_resume import ExactResume
 from .loss_history import LossHistory
+from .preemption import Preemption
+from .save_points import SavePoints
+from .saver import Progress, Saver
 
-_VERSION = 1
+_VERSION = 2
 _HISTORY_POINTS = 2048
 
 
-class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
-    """Save ``iter_<N>.ckpt`` every N updates, and at the end if there was an update since.
+def _left_to_the_other_checkpoint(name: str) -> Any:
+    """Lightning asks only the first checkpoint callback for the best, and that may be a StepCheckpoint."""
 
-    It adds an ``ExactResume`` to the Trainer unless there is one. ``ckpt_path="last"`` finds the newest whole
-    file, also after a kill in the middle of a save. Updates are counted as ``global_step`` counts
-    them, skipped ones too, but at most one a batch.
+    def read(self: "StepCheckpoint") -> Any:
+        return self._own_best[name] if self._other is None else getattr(self._other, name)
+
+    def write(self: "StepCheckpoint", value: Any) -> None:
+        self._own_best[name] = value
+
+    return property(read, write)
+
+
+class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
+    """Save ``iter_<N>.ckpt`` every N updates, on SIGTERM or SLURM's requeue signal, and after the last update.
+
+    It brings an ``ExactResume`` unless the Trainer has one. ``ckpt_path="last"`` finds the newest sound file, also
+    after a kill in the middle of a save. Updates are counted as ``global_step`` counts them, skipped ones too, but
+    at most one a batch. Beside a ``ModelCheckpoint``, the best checkpoint is that one's.
 
     Args:
-        every_n_steps: The updates between two checkpoints.
+        every_n_steps: The updates between two checkpoints. None saves by the clock alone.
         dirpath: A directory or fsspec URL. By default ModelCheckpoint's, which changes with the logger's
             version: give one to resume with ``"last"``.
         keep_last: Delete all but this many of the run's own checkpoints. None keeps all.
+        every_n_minutes: Also save when the last checkpoint is this old.
+        background: Write from a copy in host memory while training goes on.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[gk.StepCheckpoint(500, "checkpoints", keep_last=2, background=True)])
+        trainer.fit(model, loader, ckpt_path="last")
     """
 
-    def __init__(self, every_n_steps: int, dirpath: str | Path | None = None, *, keep_last: int | None = None) -> None:
-        self.every_n_steps = arguments.integer("every_n_steps", every_n_steps)
+    best_model_path = _left_to_the_other_checkpoint("best_model_path")
+    best_model_score = _left_to_the_other_checkpoint("best_model_score")
+    best_k_models = _left_to_the_other_checkpoint("best_k_models")
+    kth_best_model_path = _left_to_the_other_checkpoint("kth_best_model_path")
+
+    def __init__(
+        self,
+        every_n_steps: int | None,
+        dirpath: str | Path | None = None,
+        *,
+        keep_last: int | None = None,
+        every_n_minutes: float | None = None,
+        background: bool = False,
+    ) -> None:
+        if every_n_steps is None and every_n_minutes is None:
+            raise ValueError("every_n_steps and every_n_minutes are both None. Give at least one of them.")
+        self.every_n_steps = None if every_n_steps is None else arguments.integer("every_n_steps", every_n_steps)
         self.keep_last = None if keep_last is None else arguments.integer("keep_last", keep_last)
-        if dirpath:  # ModelCheckpoint takes "file://" for the name of a folder
-            dirpath = checkpoint_files.local_path(str(dirpath)) or dirpath
-        super().__init__(dirpath=dirpath, every_n_train_steps=self.every_n_steps, save_top_k=-1)
+        self.every_n_minutes = (
+            None if every_n_minutes is None else arguments.number("every_n_minutes", every_n_minutes, above=0)
+        )
+        self.background = arguments.flag("background", background)
+        self._own_best: dict[str, Any] = {}
+        self._other: pl.callbacks.ModelCheckpoint | None = None
+        super().__init__(every_n_train_steps=self.every_n_steps or 0, save_top_k=-1)
+        # Not through ModelCheckpoint, which takes "file://" for a folder's name and "a::b" for a chain of URLs.
+        location = paths.checked_dirpath(dirpath or None)
+        self.dirpath = location if location is None or "://" in location else os.path.realpath(location)
+        self._is_dirpath_given = location is not None
+        self._was_asked_for_last = False
         self._resume = ExactResume()
-        self._files: list[str]
-        self._history: LossHistory
-        self._reset()
+        self._progress = Progress(LossHistory(_HISTORY_POINTS))
+        self._saver: Saver | None = None  # these two during a fit
+        self._points: SavePoints | None = None
 
     @property
     def loss_history(self) -> dict[str, Any]:
         """Up to the latest checkpoint at least: ``loss`` holds means over ``stride`` updates up to ``step``."""
-        return self._history.state_dict()
+        return self._progress.history.state_dict()
 
     @property
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{{'every_n_steps': {self.every_n_steps}}}"
 
     def state_dict(self) -> dict[str, Any]:
+        progress = self._progress
         return {
             **super().state_dict(),
+            **self._own_best,
             "version": _VERSION,
-            "updates": self._updates,
-            "global_step": self._global_step,
-            "files": list(self._files),
+            "updates": progress.updates,
+            "global_step": progress.global_step,
+            "run": progress.files.run,
+            "files": list(progress.files.names),
             "loss_history": self.loss_history,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state_version(type(self).__name__, state_dict, _VERSION)
-        self._updates, self._global_step = state_dict["updates"], state_dict["global_step"]
-        self._history.load_state_dict(state_dict["loss_history"])
-        self._files = list(state_dict["files"]) if state_dict["dirpath"] == self.dirpath else []
-        self.best_model_path = self.last_model_path = state_dict["best_model_path"]
-
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        check_import_name(trainer)
-        if stage == "fit" and trainer.global_step == 0:
-            self._reset()
-        # ModelCheckpoint warns of a directory that is not empty, which is how every resume begins.
-        super().setup(trainer, pl_module, "resume")
-        join(trainer)
+        progress = self._progress
+        progress.updates = state_dict["updates"]
+        progress.global_step = state_dict["global_step"]
+        progress.history.load_state_dict(state_dict["loss_history"])
+        is_same_folder = state_dict["dirpath"] == self.dirpath
+        progress.files = OwnFiles(state_dict.get("run"), state_dict["files"]) if is_same_folder else OwnFiles()
+        self._name_latest(state_dict["best_model_path"])
 
     def kit_parts(self, trainer: pl.Trainer) -> list[Member]:
         return [] if callbacks_of(trainer, ExactResume) else [self._resume]
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        check_import_name(trainer)
+        compat_checkpoint.require_lightning(self, trainer)
+        self.dirpath = trainer.strategy.broadcast(compat_checkpoint.checkpoint_directory(self, trainer))
+        others = callbacks_of(trainer, pl.callbacks.ModelCheckpoint)
+        self._other = next((other for other in others if not isinstance(other, StepCheckpoint)), None)
+        join(trainer)
+        if stage == "fit" and (coordinator := coordinator_of(trainer)) is not None:
+            self._prepare(trainer, coordinator.undo)
+        self._was_asked_for_last = False
+
+    def _prepare(self, trainer: pl.Trainer, undo: ExitStack) -> None:
+        if self.every_n_minutes is not None and trainer.world_size > 1 and not has_ranks(trainer):
+            raise ValueError("every_n_minutes needs torch.distributed to agree on the time. Use every_n_steps alone.")
+        if trainer.global_step == 0:
+            self._progress = Progress(LossHistory(_HISTORY_POINTS))
+            self._name_latest("")
+        saver = Saver(self, self._progress, trainer, undo, partial(self._announce, trainer))
+        shadow(undo, self, "_saver", saver)
+        group = callbacks_of(trainer, StepCheckpoint)
+        if self is not group[-1]:  # the last one, as all have their folders by then
+            return
+        savers = [each._saver for each in group if each._saver is not None]
+        folders_stay = all(each._is_dirpath_given for each in group)
+        preemption = Preemption(trainer, undo, savers, self._was_asked_for_last, folders_stay)
+        points = SavePoints(trainer, undo, savers, preemption)
+        for each in group:
+            shadow(undo, each, "_points", points)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         for state in states_under_other_keys(self, checkpoint)[:1]:  # every_n_steps was changed
-            self.load_state_dict({**state, "files": []})
+            self.load_state_dict({**state, "run": None, "files": []})
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._history.settle(trainer)
-        checkpoint["callbacks"][self.state_key] = self.state_dict()
+        # No collective: this may be an emergency checkpoint of one rank.
+        history = self._progress.history
+        if trainer.world_size == 1:
+            history.settle(trainer, self._progress.updates)
+        state = {**self.state_dict(), "loss_history": history.with_own_losses().state_dict()}
+        if self._saver is not None and (path := self._saver.collecting):
+            state.update(best_model_path=path, last_model_path=path, signature=self._progress.files.signature)
+        checkpoint["callbacks"][self.state_key] = state
         store_parts_after_the_run(self, trainer, checkpoint)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Steps that we did not see: a checkpoint without our state, or one saved just before our hook.
-        unseen = trainer.global_step - self._global_step
-        self._updates += -(-unseen // max(1, len(trainer.optimizers)))
-        self._global_step, self._saved = trainer.global_step, self._updates
-        if trainer.is_global_zero and not trainer.global_step and self._on_disk(trainer):
+        progress = self._progress
+        unseen = trainer.global_step - progress.global_step
+        progress.updates += -(-unseen // max(1, len(trainer.optimizers)))
+        progress.global_step = trainer.global_step
+        if self._saver is not None and self._points is not None:
+            self._saver.start_training()
+            self._points.start_training()
+        if trainer.is_global_zero and not trainer.global_step:
+            self._warn_of_earlier_runs()
+
+    def _warn_of_earlier_runs(self) -> None:
+        found = []
+        with tolerate_outage(f"Looking into {self.dirpath}"):
+            found = checkpoint_folder.step_checkpoints(str(self.dirpath), self.FILE_EXTENSION)
+        if found:
             pl.utilities.rank_zero_warn(
-                f"{self.dirpath} holds an earlier run's checkpoints, which this run will overwrite. "
-                "Pass ckpt_path='last' to fit() to resume it, or choose another dirpath."
+                f"{self.dirpath} holds an earlier run's checkpoints. They are kept, but ckpt_path='last' cannot tell "
+                "the runs apart. Pass ckpt_path='last' to fit() to resume that run, or choose another dirpath."
             )
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._history.add(trainer, self._updates + 1, batch_loss(trainer, outputs))
-        if trainer.global_step != self._global_step:
-            self._updates, self._global_step = self._updates + 1, trainer.global_step
-            if self._updates % self.every_n_steps == 0:
-                self._save(trainer)
+        progress = self._progress
+        progress.history.add(progress.updates + 1, batch_loss(trainer, outputs))
+        if trainer.global_step == progress.global_step:
+            return
+        progress.updates += 1
+        progress.global_step = trainer.global_step
+        progress.history.settle_if_due(trainer, progress.updates)
+        is_due = self.every_n_steps is not None and progress.updates % self.every_n_steps == 0
+        if is_due and self._points is not None and self._saver is not None:
+            self._points.save(self._saver)
+
+    def on_validation_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._points is not None and self._points.savers[0] is self._saver:
+            self._points.before_validation_batch()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Only updates count."""
@@ -124,59 +227,23 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         """Only updates count."""
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._history.settle(trainer)
-        if self._updates > self._saved:
-            self._save(trainer)
+        self._progress.history.settle(trainer, self._progress.updates)
 
-    def _reset(self) -> None:
-        self._updates = self._saved = self._global_step = 0
-        self._files = []
-        self._history = LossHistory(_HISTORY_POINTS)
-        self.best_model_path = self.last_model_path = ""
+    def _name_latest(self, path: str) -> None:
+        self.last_model_path = path
+        self.best_model_path = path
 
-    def _save(self, trainer: pl.Trainer) -> None:
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        name = f"iter_{self._updates}{self.FILE_EXTENSION}"
-        path, earlier = os.path.join(str(self.dirpath), name), (self.last_model_path, self._saved, self._files)
-        self.best_model_path = self.last_model_path = path  # before the save, which stores them
-        self._saved = self._updates
-        if self.keep_last is not None:
-            self._files = [*(each for each in self._files if each != name), name]
-        if not checkpoint_files.save(trainer, path):
-            self.last_model_path, self._saved, self._files = earlier
-            self.best_model_path = self.last_model_path
-            return
-        if trainer.is_global_zero:
-            with tolerate_outage("Deleting old checkpoints"):
-                self._prune(trainer)
-        trainer.strategy.barrier()
-        compat_checkpoint.announce_checkpoint(self, trainer, path)
-
-    def _prune(self, trainer: pl.Trainer) -> None:
-        while self.keep_last is not None and len(self._files) > self.keep_last:
-            paths = [os.path.join(str(self.dirpath), name) for name in self._files]
-            if not any(map(checkpoint_files.is_whole, reversed(paths[1:]))):
-                return  # still being written in the background
-            trainer.strategy.remove_checkpoint(paths[0])
-            del self._files[0]
-
-    def _on_disk(self, trainer: pl.Trainer) -> list[tuple[int, str]]:
-        directory = compat_checkpoint.checkpoint_directory(self, trainer)
-        return checkpoint_files.newest_first(directory, rf"iter_(\d+){re.escape(self.FILE_EXTENSION)}")
+    def _announce(self, trainer: pl.Trainer, path: str) -> None:
+        self._name_latest(path)
+        with ExitStack() as undo:
+            if self._other is not None:  # a logger would upload the other's files, or label ours as the best
+                shadow(undo, self, "_other", None)
+                shadow(undo, self, "_own_best", {**self._own_best, "best_model_path": ""})
+            compat_checkpoint.announce_checkpoint(self, trainer, path)
 
     def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
         """What ``ckpt_path="last"`` asks each ModelCheckpoint."""
-        found = self._on_disk(trainer)
-        for position, (updates, path) in enumerate(found):
-            if not checkpoint_files.is_whole(path):
-                pl.utilities.rank_zero_warn(f"{path} is incomplete, and is passed over.")
-                continue
-            further, other = max(found[position:])
-            if further > updates:
-                pl.utilities.rank_zero_warn(
-                    f"The last checkpoint is {path}, because it was written after {other}. If the files were "
-                    "copied without their times, name the one that you want in ckpt_path."
-                )
-            return {path}
-        return set()
+        self._was_asked_for_last = True
+        directory = compat_checkpoint.checkpoint_directory(self, trainer)
+        last = checkpoint_folder.find_last(directory, self.FILE_EXTENSION, trainer.default_root_dir)
+        return set() if last is None else {last}

@@ -1,0 +1,85 @@
+"""A copy of a checkpoint in host memory that is kept from one save to the next."""
+
+import io
+import pickle
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Staging:
+    """Copies by pickling, so it finds what ``torch.save`` will: tensors inside any object, and shared storage."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+
+    def copy(self, checkpoint: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+        """Returns a function that puts the copy together. It is valid until the next call."""
+        stream = io.BytesIO()
+        pickler = _Splitter(stream, self._buffer)
+        pickler.dump(checkpoint)
+        for device in pickler.busy_devices:
+            torch.cuda.current_stream(device).synchronize()
+        del self._buffers[len(pickler.storages) :]
+        joiner = _Joiner(io.BytesIO(stream.getvalue()), pickler.set_aside)
+        return joiner.load
+
+    def _buffer(self, position: int, source: Tensor) -> Tensor:
+        if position == len(self._buffers) or len(self._buffers[position]) != len(source):
+            buffer = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=source.is_cuda)
+            self._buffers[position : position + 1] = [buffer]
+        return self._buffers[position]
+
+
+class _Splitter(pickle.Pickler):
+    """Pickles all but the tensors' memory, which it copies into buffers."""
+
+    def __init__(self, stream: io.BytesIO, buffer_for: Callable[[int, Tensor], Tensor]) -> None:
+        super().__init__(stream)
+        self._buffer_for = buffer_for
+        self.set_aside: list[Any] = []
+        # By device, address and size: the source, held so that its address is not used again, and the copy.
+        self.storages: dict[tuple[torch.device, int, int], tuple[Tensor, Tensor]] = {}
+        self.busy_devices: set[torch.device] = set()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, FunctionType):  # whether it can be saved is for the plugin to say
+            self.set_aside.append(value)
+        elif type(value) is Tensor and _is_plain(value):
+            self.set_aside.append(self._copy(value))
+        else:
+            return None
+        return len(self.set_aside) - 1
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor.device.type not in ("cpu", "cuda"):  # not every device hands out its raw memory
+            return tensor.detach().to("cpu").requires_grad_(tensor.requires_grad)
+        storage = tensor.untyped_storage()
+        key = (tensor.device, storage.data_ptr(), storage.nbytes())
+        if key not in self.storages:
+            source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            buffer = self._buffer_for(len(self.storages), source)
+            self.storages[key] = (source, buffer.copy_(source, non_blocking=source.is_cuda))
+            if source.is_cuda:
+                self.busy_devices.add(source.device)
+        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        view.set_(self.storages[key][1].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        return view.requires_grad_(tensor.requires_grad)
+
+
+class _Joiner(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, set_aside: list[Any]) -> None:
+        super().__init__(stream)
+        self._set_aside = set_aside
+
+    def persistent_load(self, position: Any) -> Any:
+        return self._set_aside[position]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """The others pickle themselves: parameters, sparse tensors and wrappers by way of plain ones."""
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout is torch.strided and tensor.numel() > 0 and not is_special and not vars(tensor)
