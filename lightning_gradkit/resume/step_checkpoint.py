@@ -114,7 +114,6 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
             "version": _VERSION,
             "updates": progress.updates,
             "global_step": progress.global_step,
-            "run": progress.files.run,
             "files": list(progress.files.names),
             "loss_history": self.loss_history,
         }
@@ -175,6 +174,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         if trainer.world_size == 1:
             history.settle(trainer, self._progress.updates)
         state = {**self.state_dict(), "loss_history": history.with_own_losses().state_dict()}
+        state["run"] = self._progress.files.run  # not in state_dict: a copy of this callback is another run
         if self._saver is not None and (path := self._saver.collecting):
             state.update(best_model_path=path, last_model_path=path, signature=self._progress.files.signature)
         checkpoint["callbacks"][self.state_key] = state

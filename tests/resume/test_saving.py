@@ -296,7 +296,7 @@ def test_the_stored_state_of_version_2_goes_on():
     checkpoint.load_state_dict(state)
     assert checkpoint.loss_history["step"] == [1, 2, 3, 4]
     assert checkpoint.last_model_path == f"{state['dirpath']}/iter_4.ckpt"
-    assert {key: checkpoint.state_dict()[key] for key in ("run", "files", "updates")}.items() <= state.items()
+    assert {key: checkpoint.state_dict()[key] for key in ("files", "updates")}.items() <= state.items()
 
 
 @pytest.mark.parametrize(
