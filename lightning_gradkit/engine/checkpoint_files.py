@@ -9,23 +9,18 @@ from typing import Any
 
 import torch
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from .collectives import gather_numbers, on_any_rank
 from .framework import pl
 from .outages import is_outage, tolerate_outage, warn_of_outage
 from .patches import shadow, wrap
+from .paths import open_filesystem
 
 PARTIAL = ".partial"
 _WRITTEN = 0
 _OUTAGE = 1
 _INCURABLE = 2
-
-
-def open_filesystem(location: str) -> tuple[AbstractFileSystem, str]:
-    """As ``url_to_fs``, which would read the ``::`` in a local folder's name as a chain of URLs."""
-    return url_to_fs(location) if "://" in location else (LocalFileSystem(), os.path.abspath(location))
 
 
 def local_path(location: str) -> str | None:

@@ -14,7 +14,7 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from ..engine import paths
-from ..engine.checkpoint_files import PARTIAL, is_whole, last_part, open_filesystem
+from ..engine.checkpoint_files import PARTIAL, is_whole, last_part
 from ..engine.framework import pl
 
 _SIGNATURE = "gradkit-written-by-"
@@ -75,7 +75,7 @@ def step_checkpoints(directory: str, extension: str) -> list[Found]:
 
 def remove_abandoned_drafts(directory: str, extension: str) -> None:
     """What a kill in the middle of a save has left."""
-    if "://" in directory:
+    if paths.is_url(directory):
         return
     filesystem = LocalFileSystem()
     for draft in step_checkpoints(directory, extension + PARTIAL):
@@ -104,7 +104,7 @@ def find_last(directory: str, extension: str, root: str) -> str | None:
 
 def _newest_first(directory: str, pattern: str) -> list[Found]:
     """The entries whose name matches ``pattern``, each with the number that it captures."""
-    filesystem, root = open_filesystem(directory)
+    filesystem, root = paths.open_filesystem(directory)
     filesystem.invalidate_cache()
     found = []
     for path in filesystem.ls(root, detail=False) if filesystem.isdir(root) else ():
@@ -125,7 +125,7 @@ def _is_sound(location: str) -> bool:
     """Whole, and true to its checksums, which ``torch.load`` does not look at."""
     if not is_whole(location):
         return False
-    filesystem, path = open_filesystem(location)
+    filesystem, path = paths.open_filesystem(location)
     part = last_part(filesystem, path)
     if part.endswith("/latest"):
         return True
@@ -164,7 +164,7 @@ def _is_sound_without(location: str, signature: str) -> bool:
 
 def _pickled_part(location: str) -> bytes:
     """A checkpoint without its tensors. It is searched, and never unpickled."""
-    filesystem, path = open_filesystem(location)
+    filesystem, path = paths.open_filesystem(location)
     try:
         with filesystem.open(last_part(filesystem, path), "rb") as file, zipfile.ZipFile(file) as archive:
             return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))

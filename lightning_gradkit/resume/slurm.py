@@ -5,14 +5,15 @@ import os
 import subprocess
 import warnings
 from contextlib import suppress
+from importlib import import_module
 
 from ..engine import paths
 from ..engine.callback import check_state_version
-from ..engine.checkpoint_files import open_filesystem
 from ..engine.framework import pl
 from ..engine.outages import tolerate_outage
 from . import compat_checkpoint
 
+_environments = import_module(f"{pl.__name__}.plugins.environments")
 _NOTE_VERSION = 1
 _SCONTROL_SECONDS = 60
 
@@ -20,7 +21,7 @@ _SCONTROL_SECONDS = 60
 def requeue_signal(trainer: pl.Trainer) -> int | None:
     """None unless Lightning would requeue this job."""
     environment = compat_checkpoint.cluster_environment(trainer)
-    if isinstance(environment, pl.plugins.environments.SLURMEnvironment) and environment.auto_requeue:
+    if isinstance(environment, _environments.SLURMEnvironment) and environment.auto_requeue:
         return environment.requeue_signal
     return None
 
@@ -55,7 +56,7 @@ class RequeueNote:
             paths.write_atomically(self._location, json.dumps({"version": _NOTE_VERSION, "dirpath": dirpath}).encode())
 
     def read(self) -> str | None:
-        filesystem, path = open_filesystem(self._location)
+        filesystem, path = paths.open_filesystem(self._location)
         if not filesystem.exists(path):
             return None
         note = json.loads(filesystem.cat_file(path))
@@ -63,6 +64,6 @@ class RequeueNote:
         return note["dirpath"]
 
     def remove(self) -> None:
-        filesystem, path = open_filesystem(self._location)
+        filesystem, path = paths.open_filesystem(self._location)
         with tolerate_outage(f"Removing {self._location}"), suppress(FileNotFoundError):
             filesystem.rm_file(path)

@@ -89,7 +89,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         super().__init__(every_n_train_steps=self.every_n_steps or 0, save_top_k=-1)
         # Not through ModelCheckpoint, which takes "file://" for a folder's name and "a::b" for a chain of URLs.
         location = paths.checked_dirpath(dirpath or None)
-        self.dirpath = location if location is None or "://" in location else os.path.realpath(location)
+        self.dirpath = location if location is None or paths.is_url(location) else os.path.realpath(location)
         self._is_dirpath_given = location is not None
         self._was_asked_for_last = False
         self._resume = ExactResume()
