@@ -19,10 +19,11 @@ _SMALL = 4096  # up to here, a call of its own costs more than joining the tenso
 _CHUNK = 896 * _ROW  # the most entries of a large tensor that are copied at a time
 _BATCH = 30_000  # about as many of small ones: torch would wake its threads for more
 _FEW = 64
+_TINY_NORM = 1e-15  # below it, squares may have vanished in fp32
 
-_BF16_ROW = 256
-_ENOUGH_ROWS = 2048  # each bf16 norm is off by about 0.16%, so the sum of this many by 0.004%
-_ALIKE = 0.999  # rows of normal entries have an evenness of 0.992, and equal rows of 1
+_SHORT_ROW = 128
+_ENOUGH_ROWS = 4096  # each bf16 norm is off by about 0.16%, so the sum of this many by 0.0025%
+_ALIKE = 0.999  # rows of normal entries reach 0.996 of their number as effective rows, and equal rows all of it
 
 
 def host_norms(tensors: list[Tensor], p: float) -> Tensor:
@@ -33,17 +34,17 @@ def host_norms(tensors: list[Tensor], p: float) -> Tensor:
         return torch.from_numpy(np.sqrt(_sums_of_powers(tensors, lengths, p)))  # too little to be worth sorting
     short = list(tensors)
     # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
-    scratch = torch.empty(0, dtype=torch.float32, device="cpu")
-    for position in np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist():
-        short[position] = _row_norms(tensors[position], p, scratch)
-        lengths[position] = short[position].numel()
+    large = np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist()
+    for position, shortened in zip(large, _shorten([tensors[position] for position in large], p), strict=True):
+        short[position] = shortened
+        lengths[position] = shortened.numel()
     starts = lengths.cumsum() - lengths
     cuts = [0, *(np.flatnonzero(np.diff(starts // _BATCH)) + 1).tolist(), len(short)]
     with np.errstate(all="ignore"):
         norms = np.concatenate([_sums_of_powers(short[a:b], lengths[a:b], p) for a, b in pairwise(cuts)])
     if p != math.inf:
         norms **= 1 / p
-        in_range = (norms > (1e-15 if p == 2 else 1e-280 ** (1 / p))) & (norms < math.inf)
+        in_range = (norms > (_TINY_NORM if p == 2 else 1e-280 ** (1 / p))) & (norms < math.inf)
         for position in np.flatnonzero(~in_range).tolist():  # the powers may have left the range of their dtype
             norms[position] = _rescaled_norm(tensors[position], p)
     return torch.from_numpy(norms)
@@ -67,57 +68,75 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def _row_norms(tensor: Tensor, p: float, scratch: Tensor) -> Tensor:
-    """A short vector, never an empty one, with the same p-norm."""
-    if not tensor.numel():
-        return tensor.new_zeros(1)
-    if p == 2 and tensor.dtype not in HALF and tensor.numel() % _ROW == 0 and tensor.is_contiguous():
-        return vector_norm(tensor.view(-1, _ROW), dim=1)
-    flat = _flat(tensor)
+def _shorten(tensors: list[Tensor], p: float) -> list[Tensor]:
+    """For each, a short vector, never an empty one, with the same p-norm."""
+    if p != 2 or not tensors:
+        return [_partial_norms(_flat(tensor), p) for tensor in tensors]
+    dtype = tensors[0].dtype
+    # Reading a large tensor empties the caches, and makes the next small call ten times as slow. So all the small
+    # calls come before the reads, or after them.
+    cut = [_as_rows(tensor) for tensor in tensors]
+    fewest = {torch.float16: math.inf, torch.bfloat16: _ENOUGH_ROWS}.get(dtype, 1)  # for norms in the rows' own dtype
+    norms = [vector_norm(rows, dim=1) if len(rows) >= fewest else None for rows, _ in cut]
+    if dtype == torch.bfloat16:
+        norms = [None if own is None else _sum_bf16_rows(rows, own) for (rows, _), own in zip(cut, norms, strict=True)]
+    # One scratch tensor for all: fresh memory for each part would cost more in page faults than the sums do.
+    scratch = torch.empty(0, dtype=torch.float32, device="cpu")
+    shortened = []
+    for (rows, rest), own in zip(cut, norms, strict=True):
+        own = _norms_in_fp32(rows, scratch) if own is None else own
+        shortened.append(own if rest is None else torch.cat([own, rest]))
+    return shortened
+
+
+def _partial_norms(flat: Tensor, p: float) -> Tensor:
+    if not flat.numel():
+        return flat.new_zeros(1)
     if p == math.inf:
         return torch.stack(flat.aminmax())
-    if p != 2:
-        return torch.stack([chunk.double().abs().pow_(p).sum() for chunk in flat.split(_CHUNK)]) ** (1 / p)
-    if tensor.dtype == torch.bfloat16 and (norm := _norm_from_bf16_rows(flat)) is not None:
-        return torch.full((1,), norm, dtype=torch.float64, device="cpu")
-    rows, rest = _as_rows(flat, _ROW)
-    if tensor.dtype not in HALF:
-        return torch.cat([vector_norm(rows, dim=1), rest])
-    # One scratch tensor for all: fresh memory for each part would cost more in page faults than the sums do.
-    parts = [vector_norm(scratch.resize_(part.shape).copy_(part), dim=1) for part in rows.split(_CHUNK // _ROW)]
-    return torch.cat([*parts, rest.float()])
+    return torch.stack([chunk.double().abs().pow_(p).sum() for chunk in flat.split(_CHUNK)]) ** (1 / p)
 
 
-def _as_rows(flat: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Rows of this length, and the entries that are left over."""
-    whole = flat.numel() // length * length
+def _as_rows(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The entries as rows, and those that are left over."""
+    size = tensor.numel()
+    length = _ROW
+    if tensor.dtype == torch.bfloat16 and size >= _ENOUGH_ROWS * _SHORT_ROW:
+        length = next((each for each in (_ROW, _ROW // 2) if size > _ENOUGH_ROWS * each), _SHORT_ROW)
+    if size % length == 0 and tensor.is_contiguous():
+        return tensor.view(-1, length), None
+    flat = _flat(tensor)
+    whole = size // length * length
     return flat[:whole].view(-1, length), flat[whole:]
 
 
-def _norm_from_bf16_rows(flat: Tensor) -> float | None:
-    """The 2-norm from row norms that are left in bf16, which takes half the time of converting the entries.
+def _norms_in_fp32(rows: Tensor, scratch: Tensor) -> Tensor:
+    if not rows.numel():
+        return scratch.new_zeros(1)
+    parts = rows.split(_CHUNK // rows.shape[1])
+    return torch.cat([vector_norm(scratch.resize_(part.shape).copy_(part), dim=1) for part in parts])
 
-    Their rounding cancels if many rows of different lengths share the sum. None if they are too few or too alike,
-    or their squares are out of range.
+
+def _sum_bf16_rows(rows: Tensor, norms: Tensor) -> Tensor | None:
+    """The norm of all rows from their own, left in bf16, which takes half the time of converting the entries.
+
+    Their rounding cancels if many rows of different lengths share the sum. None if they are too alike, or their
+    squares are out of range.
     """
-    if flat.numel() < _ENOUGH_ROWS * _BF16_ROW:
+    shares = norms.float().numpy(force=True)
+    with np.errstate(all="ignore"):
+        total = float(np.square(shares, out=shares).sum())
+    if not _TINY_NORM**2 < total < math.inf:
         return None
-    rows, rest = _as_rows(flat, _BF16_ROW)
-    squares = np.square(vector_norm(rows, dim=1).float().numpy(force=True), dtype=np.float64)
-    total = squares.sum()
-    if not 0 < total < math.inf:
-        return None
-    sharing = total**2 / np.square(squares).sum()  # the effective number of rows
-    if sharing > _ALIKE * np.count_nonzero(squares) > _ENOUGH_ROWS / 2:
+    shares /= total
+    sharing = 1 / np.einsum("i,i", shares, shares)  # the effective number of rows
+    if sharing > _ALIKE * np.count_nonzero(shares.view(np.int32)) > _ENOUGH_ROWS / 2:
         return None
     if sharing < _ENOUGH_ROWS:  # as in an embedding, where a few rows outweigh the rest. Those are summed again.
-        heavy = np.flatnonzero(squares > total / _ENOUGH_ROWS)
-        exact = vector_norm(rows[torch.from_numpy(heavy)], dim=1, dtype=torch.float32)
-        squares[heavy] = np.square(exact.numpy(force=True), dtype=np.float64)
-        total = squares.sum()
-    if rest.numel():
-        total += rest.double().square().sum().item()
-    return math.sqrt(total)
+        heavy = np.flatnonzero(shares > 1 / _ENOUGH_ROWS)
+        exact = vector_norm(rows.index_select(0, torch.from_numpy(heavy)), dim=1, dtype=torch.float32)
+        total += exact.double().square().sum().item() - total * float(shares[heavy].sum())
+    return torch.full((1,), math.sqrt(total), dtype=torch.float32, device="cpu")
 
 
 def _rescaled_norm(tensor: Tensor, p: float) -> float:
