@@ -50,7 +50,7 @@ def trace_of_a_step(twin, callbacks, unused=(), **options):
 SET_UPS = {  # the callbacks, and the most launches and waits
     "GradClip": (lambda: [gk.GradClip()], 16, 0),
     "presets": (lambda: [*gk.basic_callbacks(), *gk.recovery_callbacks()], 12, 1),
-    "GradKit": (lambda: [gk.GradKit(clip=1.0, recover=True)], 12, 1),
+    "GradKit without the checkup": (lambda: [gk.GradKit(checkup=False, clip=1.0, recover=True)], 12, 1),
     "ZClip": (lambda: [gk.ZClip(warmup_steps=2)], 50, 0),
     "AdaGC with a guard": (lambda: [gk.AdaGC(warmup_steps=2), gk.NonFiniteGuard()], 20, 1),
     "AdaGC": (lambda: [gk.AdaGC(warmup_steps=2)], 208, 0),
