@@ -21,6 +21,10 @@ def check_requirements(feature: str) -> None:
     require(feature, torch, "_C._get_dispatch_stack_at", "Tensor._version", "Tensor._post_accumulate_grad_hooks")
     require(feature, torch.overrides, "_get_current_function_mode", "_pop_mode_temporarily")
     require(feature, nn.Module, "_compiled_call_impl")
+    require(feature, torch.compiler.disable(lambda: None), "_torchdynamo_orig_callable", "_torchdynamo_disable")
+    optimizer = torch.optim.SGD([torch.empty(0, device="cpu")])
+    sequence = torch.optim.lr_scheduler.SequentialLR(optimizer, [torch.optim.lr_scheduler.ConstantLR(optimizer)], [])
+    require(feature, sequence, "_schedulers", "_milestones")
 
 
 def compiled_frames() -> int:
@@ -76,6 +80,8 @@ def has_master_weights(optimizer: Any) -> bool:
 
 def averages_locally(trainer: pl.Trainer) -> bool:
     """Post-local SGD lets the replicas part on purpose. The strategy shows that only in private."""
+    if isinstance(trainer.strategy, pl.strategies.DDPStrategy):
+        require("Checkup", trainer.strategy, "_model_averaging_period")
     return getattr(trainer.strategy, "_model_averaging_period", None) is not None
 
 

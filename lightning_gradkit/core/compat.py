@@ -6,10 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .requirements import require
+
+_KERNELS = ("norm", "mul_", "sub_", "copy_", "clamp_min_", "clamp_max_")
+
+
+def require_maths(feature: str) -> None:
+    require(feature, torch, *(f"_foreach_{kernel}" for kernel in _KERNELS))
+    require(feature, torch, "_amp_foreach_non_finite_check_and_unscale_")
+    require(feature, torch, "_utils._flatten_dense_tensors", "Tensor._version")
+    require(feature, sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks")
+    require(feature, torch.optim.SGD([torch.empty(0, device="cpu")]), "_optimizer_step_pre_hooks")
+
+
+def require_sharding(feature: str, root: nn.Module) -> None:
+    """Call it on the wrapped model. Without FSDP1's mark, a shard's norm would pass for the whole tensor's."""
+    for parameter in filter(is_dtensor, root.parameters()):
+        require(feature, parameter, "_local_tensor")
+    for wrapper in _fsdp1_wrappers(root):
+        require(feature, wrapper, "_handle", "_fsdp_wrapped_module")
+    for handle in _fsdp1_handles(root):
+        require(feature, handle, "_use_orig_params", "_prefetched")
+        require(feature, handle.flat_param, "_fsdp_flattened", "_params", "_param_extensions")
+        require(feature, handle.flat_param, "_shapes", "_shard_param_infos")
+
 
 def is_dtensor(tensor: Tensor) -> bool:
     """DTensor's module is slow to import and has moved between releases, so ask the object."""
-    return type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "_local_tensor")
+    return type(tensor) not in (Tensor, nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
 def local_shard(tensor: Any) -> Tensor:
@@ -37,11 +61,14 @@ def is_fsdp1_parameter(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
+def _fsdp1_wrappers(root: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp.FullyShardedDataParallel.fsdp_modules(root) if fsdp else []
+
+
 def _fsdp1_handles(root: nn.Module) -> list[Any]:
     """FSDP1 keeps all that it knows about its shards in these."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    wrappers = fsdp.FullyShardedDataParallel.fsdp_modules(root) if fsdp else ()
-    return [wrapper._handle for wrapper in wrappers if wrapper._handle is not None]
+    return [wrapper._handle for wrapper in _fsdp1_wrappers(root) if wrapper._handle is not None]
 
 
 def fsdp1_shard_counts(root: nn.Module) -> dict[int, int]:
@@ -82,7 +109,7 @@ def reshard(root: nn.Module) -> None:
             handle.post_reshard()
             handle._prefetched = False
     for module in root.modules():
-        if hasattr(type(module), "_get_fsdp_state"):  # FSDP2's class has moved between releases
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):  # it has moved between releases
             module.reshard()  # type: ignore[operator]
 
 

@@ -1,7 +1,7 @@
 """Every access to a private part of Lightning or torch that the engine makes, each with its reason."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
@@ -11,15 +11,25 @@ from torch.amp import GradScaler
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from ..core.compat import local_shard
+from ..core.compat import local_shard, require_maths, require_sharding
 from ..core.requirements import require
 from .framework import pl
 from .patches import wrap
 
 
-def require_loop(trainer: pl.Trainer) -> None:
+def feature_among(objects: Iterable[Any]) -> str:
+    """The first of the kit's callbacks and plugins that a user knows by name, to speak for what they all need."""
+    names = [type(each).__name__ for each in objects if hasattr(each, "kit_parts")]
+    return next((name for name in names if not name.startswith("_")), "lightning_gradkit")
+
+
+def require_loop(trainer: Any) -> None:
+    feature = feature_among([*trainer.callbacks, trainer.precision_plugin])
+    require(feature, pl.Callback, "_generate_state_key")
+    if isinstance(trainer.strategy, pl.strategies.DDPStrategy) and not _is_deepspeed(trainer):
+        require(feature, trainer.strategy, "_model_averager", "_timeout")
     require(
-        "lightning_gradkit",
+        feature,
         trainer,
         "fit_loop.epoch_loop._batches_that_stepped",
         "fit_loop._should_accumulate",
@@ -28,8 +38,29 @@ def require_loop(trainer: pl.Trainer) -> None:
     )
 
 
-def require_scaler(feature: str, scaler: GradScaler) -> None:
-    require(feature, scaler, "_scale", "_per_optimizer_states")
+def _is_deepspeed(trainer: pl.Trainer) -> bool:
+    return isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
+
+
+def require_pass(feature: str, trainer: pl.Trainer) -> None:
+    """Call it once the model is wrapped."""
+    require_maths(feature)
+    require_sharding(feature, trainer.strategy.model or trainer.lightning_module)
+    require(feature, Tensor, "_post_accumulate_grad_hooks")
+    require(feature, trainer.lightning_module, "_buffers")
+    if (scaler := active_scaler(trainer)) is not None:
+        require(feature, scaler, "_scale", "_per_optimizer_states")
+
+
+def require_replay(feature: str, trainer: pl.Trainer) -> None:
+    """These are first used when a step goes wrong, which may be days into a run."""
+    require(
+        feature,
+        trainer.fit_loop.epoch_loop,
+        "_build_kwargs",
+        "automatic_optimization.optim_progress.optimizer.step.total.completed",
+        "manual_optimization.optim_step_progress.total.completed",
+    )
 
 
 def list_while_restoring(undo: ExitStack, trainer: Any, parts: Sequence[pl.Callback]) -> None:

@@ -70,6 +70,8 @@ class GradientPass:
         if self._is_open:
             return
         self._is_open = True
+        listed = trainer.callbacks  # type: ignore[attr-defined]
+        compat.require_pass(compat.feature_among([*self.members, *listed]), trainer)
         for member in self.members:
             member.check_optimizers(trainer)
         rank_local = [pattern for member in self.members for pattern in member.rank_local]
@@ -81,8 +83,6 @@ class GradientPass:
         wrap(self._undo, trainer.strategy, "optimizer_step", partial(self._make_update, trainer))
         if self._guarded:
             wrap(self._undo, trainer.precision_plugin, "clip_gradients", self._clip_unless_refused)
-        if (scaler := compat.active_scaler(trainer)) is not None:
-            compat.require_scaler(type(self.members[0]).__name__, scaler)
         if not trainer.lightning_module.automatic_optimization:
             for index, optimizer in enumerate(trainer.optimizers):
                 if has_step_hooks(optimizer) and any(member.covers(index) for member in self.members):
