@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -107,7 +107,7 @@ def _field_count(item: Any) -> int | None:
         return sum(1 for _ in keys)
     if dataclasses.is_dataclass(item) and _has(item, "__iter__"):
         fields = list(_parts(item))
-        if fields and next(iter(item), None) is fields[0]:  # it unpacks like a tuple
+        if fields and next(iter(cast(Any, item)), None) is fields[0]:  # it unpacks like a tuple
             return len(fields)
     return None
 

@@ -24,6 +24,7 @@ from .framework import pl
 from .patches import wrap
 
 _SAVE_PATIENCE_SECONDS = 5.0
+_PARTING_PATIENCE_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.0005
 _LONGEST_PAUSE_SECONDS = 0.05
 _BEYOND = 2**60  # any count of steps or batches
@@ -55,7 +56,7 @@ class Meetings:
         loop = trainer.fit_loop.epoch_loop
         require("lightning_gradkit", loop, "on_advance_end", "automatic_optimization.run", "manual_optimization.run")
         self._trainer = trainer
-        self._store = PrefixStore(
+        self._store: Any = PrefixStore(
             f"gradkit/{gather_objects(uuid.uuid4().hex)[0]}", distributed_c10d._get_default_store()
         )
         self._reached = _Place(0, 0, 0)
@@ -137,11 +138,17 @@ class Meetings:
                 self._write("reached", tuple(place))
 
     def _leave(self) -> None:
-        if self._trainer.interrupted:
-            self._reach(_Place(_BEYOND, 0, 0))
+        self._reach(_Place(_BEYOND, 0, 0))
+        if not (self._anyone_may_wait and self._trainer.is_global_zero) or self._trainer.interrupted:
+            return
+        # The store may live in this process, and the others may not have read the last meeting yet.
+        with suppress(RuntimeError):
+            for _ in _attempts(_PARTING_PATIENCE_SECONDS):
+                if min(self._read("reached")) >= self._reached:
+                    return
 
     def _write(self, topic: str, value: Any) -> None:
-        self._store.set(f"{topic}/{self._trainer.global_rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        self._store.set(f"{topic}/{self._trainer.global_rank}", pickle.dumps(value))
 
     def _read(self, topic: str) -> list[Any]:
         return [pickle.loads(entry) for entry in self._store.multi_get(self._keys(topic))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -73,6 +74,11 @@ def watch_empty_validations(feature: str, trainer: pl.Trainer, passed_over: _Hoo
 
 def require_logged_values(feature: str, trainer: pl.Trainer) -> None:
     require(feature, type(trainer), "_results")
+    results: Any = import_module(f"{pl.__name__}.trainer.connectors.logger_connector.result")
+    require(feature, results, "_ResultMetric", "_Metadata")
+    sample = results._ResultMetric(results._Metadata("validation_step", "name"), is_tensor=True)
+    require(feature, sample, "has_reset", "is_tensor", "value", "cumulated_batch_size", "_forward_cache")
+    require(feature, sample.meta, "fx", "name", "on_epoch", "is_mean_reduction")
 
 
 def is_logged_by_module(trainer: pl.Trainer, name: str) -> bool:

@@ -123,7 +123,7 @@ def cast_module(module: nn.Module, dtype: torch.dtype, kept: Mapping[str, Tensor
     """
     (module.bfloat16 if dtype is torch.bfloat16 else module.half)()
     if kept:
-        cast = dict(module.named_parameters(remove_duplicate=False))
+        cast: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
         cast.update(module.named_buffers(remove_duplicate=False))
         wide = {id(t): kept[without_wrappers(name)] for name, t in cast.items() if without_wrappers(name) in kept}
         wide.update({id(t.grad): t.grad for t in cast.values() if id(t) in wide and t.is_leaf and t.grad is not None})

@@ -44,27 +44,33 @@ def place_borders(root: nn.Module, patterns: Sequence[str]) -> None:
     for module in root.modules():
         if (border := vars(module).pop(_BORDER_ATTRIBUTE, None)) is not None:
             border.remove()
-    if patterns:
-        halves = (parameter for parameter in root.parameters() if parameter.dtype in HALF)
-        _place_below(root, "", patterns, min(halves, key=lambda parameter: parameter.data.numel(), default=None))
+    if not patterns:
+        return
+    kept = set(kept_tensors(root, patterns).values())
+    halves = (parameter for parameter in root.parameters() if parameter.dtype in HALF)
+    witness = min(halves, key=lambda parameter: parameter.data.numel(), default=None)
+
+    def place_below(parent: nn.Module, path: str, inside: bool) -> None:
+        for child_name, module in parent.named_children():
+            name = f"{path}{child_name}"
+            is_kept = matches(without_wrappers(name), patterns) or _has_only(module, kept)
+            # An inner module needs a border too: a method other than forward may call it.
+            needs_border = is_kept and _takes_hooks(module) and not (inside and _first_tensor(module) is None)
+            if needs_border and _BORDER_ATTRIBUTE not in vars(module):
+                vars(module)[_BORDER_ATTRIBUTE] = _Border(module, None if inside else witness)
+            place_below(module, f"{name}.", inside or needs_border)
+
+    place_below(root, "", inside=False)
 
 
-def _place_below(
-    parent: nn.Module, path: str, patterns: Sequence[str], witness: Tensor | None, inside: bool = False
-) -> None:
-    for child_name, module in parent.named_children():
-        name = f"{path}{child_name}"
-        is_kept = matches(without_wrappers(name), patterns) or _has_only_fp32_parameters(module)
-        is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, torch.jit.ScriptModule)
-        # An inner module needs a border too: a method other than forward may call it.
-        needs_border = is_kept and is_callable and not (inside and _first_tensor(module) is None)
-        if needs_border and _BORDER_ATTRIBUTE not in vars(module):
-            vars(module)[_BORDER_ATTRIBUTE] = _Border(module, None if inside else witness)
-        _place_below(module, f"{name}.", patterns, witness, inside or needs_border)
+def _has_only(module: nn.Module, kept: set[Tensor]) -> bool:
+    parameters = {parameter for parameter in module.parameters() if parameter.is_floating_point()}
+    return bool(parameters) and parameters <= kept
 
 
-def _has_only_fp32_parameters(module: nn.Module) -> bool:
-    return {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()} == {torch.float32}
+def _takes_hooks(module: nn.Module) -> bool:
+    """A container has no forward, and TorchScript refuses hooks."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def _first_tensor(module: nn.Module) -> Tensor | None:

@@ -1,11 +1,13 @@
 """What MasterWeightsPrecision needs from the training loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..engine import compat
 from ..engine.callback import KitCallback
 from ..engine.framework import pl
 from ..engine.member import Metrics
+from ..engine.patches import wrap
 from .master_optimizer import redirect_wrappers
 from .master_store import MasterStore
 from .rounding import FrozenUpdates
@@ -19,8 +21,12 @@ class MasterCallback(KitCallback):
         self.store = store
         self._updates = FrozenUpdates()
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        redirect_wrappers(pl_module)
+    def attach(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        def set_up_plugin(original: Callable[[], None]) -> None:
+            original()  # ends by wrapping the optimizers anew, also in ``test`` after a fit
+            redirect_wrappers(pl_module)
+
+        wrap(self.undo, trainer.strategy, "setup_precision_plugin", set_up_plugin)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

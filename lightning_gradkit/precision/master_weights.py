@@ -22,7 +22,7 @@ from . import compat as compat_precision
 from .accumulation import Accumulator
 from .kept import kept_tensors, named_tensors, place_borders
 from .master_callback import MasterCallback
-from .master_optimizer import MasterOptimizer
+from .master_optimizer import MasterOptimizer, redirect_wrappers
 from .master_store import MasterStore
 from .masters import MASTERS_VERSION, find_masters, masters_by_name
 from .merge import HALF, merge_
@@ -168,7 +168,10 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
+        is_new = optimizer not in self._optimizers  # as after the Tuner has built them again
         tied = self._tie(optimizer)
+        if is_new:
+            redirect_wrappers(model)
 
         def backward() -> Any:
             loss = closure()

@@ -81,15 +81,13 @@ class ScaledPrecision(pl.plugins.Precision):
                 f"DeepSpeed scales the loss and keeps master weights itself. Remove {type(self).__name__} "
                 f"and pass Trainer(precision={self.precision!r})."
             )
-        if trainer.state.fn != "fit":
-            return trainer
-        if (scaler := self._active) is not None:
+        if (scaler := self._active) is not None and trainer.state.fn == "fit":
             compat_precision.check_scaling_kernels(trainer.strategy.root_device)
             scaler._device = trainer.strategy.root_device.type
             if trainer.global_step == 0:
                 scaler._overflows = 0
                 scaler._stuck = 0
-        if self.kit_parts(trainer):
+        if (trainer.state.fn == "fit" or trainer.optimizers) and self.kit_parts(trainer):
             join(trainer)
         return trainer
 

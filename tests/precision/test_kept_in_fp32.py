@@ -212,7 +212,9 @@ def test_schedule_free_switches_its_points_as_in_fp32(kind, wrapped):
         trainer.fit(model, DataLoader(slopes(3), None), DataLoader(slopes(1), None))
         averaged = fp32_weights(trainer)
         trainer.optimizers[0].train()
-        return averaged, fp32_weights(trainer), model.validated
+        in_training = copy.deepcopy(fp32_weights(trainer))
+        trainer.validate(model, DataLoader(slopes(1), None), verbose=False)
+        return averaged, in_training, model.validated, fp32_weights(trainer)
 
     ours, theirs = run(masters()), run(None)
     assert_equal(ours, theirs)
