@@ -17,7 +17,7 @@ from .report.board import Board
 from .report.reader import read_attempts
 from .report.run import Run
 
-_SHARE_OF_TIME = 0.02
+_SHARE_OF_TIME = 0.015
 _REDRAW_SECONDS = 0.5
 _DIAGNOSIS_SECONDS = 15.0
 _FIRST_DIAGNOSIS_COST = 0.1  # in seconds, until one was timed

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from html import escape
 from typing import Any
 
@@ -16,6 +17,11 @@ _MOST_FINDINGS = 20
 _MOST_BANDS = 200
 _MOST_EPISODE_LINES = 3
 _MESSAGE_LENGTH = 400
+
+
+@lru_cache(maxsize=8)  # most rows have the keys of the one before
+def _drawn_kit_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if key in ("loss/mean", _RETURNED_VALIDATION) or _NORM.fullmatch(key)]
 
 
 class Board:
@@ -53,9 +59,9 @@ class Board:
             del self._episodes.all[:-_MOST_BANDS]
 
     def _add_row(self, step: int, stage: str | None, metrics: Mapping[str, float]) -> None:
+        if stage is None:
+            metrics = {key: metrics[key] for key in _drawn_kit_keys(tuple(metrics))}
         for key, value in metrics.items():
-            if stage is None and key not in ("loss/mean", _RETURNED_VALIDATION) and not _NORM.fullmatch(key):
-                continue
             if key in self._traces and self._stages.get(key) != stage:
                 key = f"{key} ({stage or 'kit'})"
             if key not in self._traces:

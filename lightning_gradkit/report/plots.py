@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from . import canvas, names
 from .canvas import BINS, LARGEST, ReportFigure
@@ -46,13 +46,17 @@ def _height(panel: Panel) -> float:
 
 
 def _with_effective_rates(metrics: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """``lr/*`` is the schedule. After a rollback the optimizer uses less."""
+    """``lr/*`` is the schedule. After a rollback, or under UpdateLimit, the optimizer uses less."""
     columns = {}
-    rates = matching(metrics, RATES) if (finite(metrics, RATE_SCALE) != 1).any() else []
+    rates = matching(metrics, RATES)
     for key in keys:
         columns[key] = metrics[key]
-        if key in rates:
-            columns[key + EFFECTIVE] = metrics[key] * metrics[RATE_SCALE].bfill()  # whose window may be longer
+        if key not in rates:
+            continue
+        limit = f"update_limit/{key.removeprefix('lr/').partition('group')[0]}lr_scale"
+        # Each of the two gives the whole factor. Their windows may be longer than the rates'.
+        if scales := [scale for scale in (RATE_SCALE, limit) if (finite(metrics, scale) != 1).any()]:
+            columns[key + EFFECTIVE] = metrics[key] * metrics[scales].bfill().min(axis=1)
     return pd.DataFrame(columns)
 
 
@@ -128,10 +132,13 @@ def _heatmap(ax: Axes, table: pd.DataFrame, title: str) -> None:
     labels = names.labels(layer_name(key) if one_family else key for key in table)
     labelled = np.arange(0, len(cells), -(-len(cells) // _MOST_LAYER_LABELS))
     ax.set_yticks(labelled + 0.5, [labels[place] for place in labelled], **canvas.PLAIN_TEXT)
-    ax.set_ylim(len(cells), 0)
-    ax.use_sticky_edges = False  # or the other panels would lose half of their last marker
+    ax.invert_yaxis()
+    mesh.sticky_edges.x.clear()  # or the other panels would lose half of their last marker
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.015, 0, 0.015, 1)), extend="neither" if is_share else "min")
     bar.ax.tick_params(labelsize=8)
+    if not is_share and high < 100 * low:
+        bar.set_ticks(LogLocator(subs=(1, 3)))
+        bar.ax.yaxis.set_major_formatter("{x:g}")
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
 
 

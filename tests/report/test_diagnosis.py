@@ -144,6 +144,13 @@ def test_overfitting_is_judged_by_the_logged_validation_loss(columns, blamed):
     assert findings[["check", "names"]].values.tolist() == ([["overfitting", [blamed]]] if blamed else [])
 
 
+@pytest.mark.parametrize(("factor", "checks"), [(3, []), (100, ["loss_rose"])])
+def test_the_losses_of_a_gan_may_grow_but_not_blow_up(factor, checks):
+    total = 2 * factor ** (STEPS / 2000)
+    write_record("out", STEPS, {"loss/mean": total, "loss/opt0/mean": total - 1, "loss/opt1/mean": total * 0 + 1})
+    assert gk.load_run("out").findings["check"].tolist() == checks
+
+
 def test_findings_hold_those_of_checkup_once_and_those_of_the_rules():
     found = {"kind": "finding", "message": "Add it.", "details": {"check": "not_in_optimizer", "names": ["head.bias"]}}
     not_run = {"step": 0, "kind": "checks_not_run", "message": "", "details": {"checks": {"broadcast": "compiled"}}}

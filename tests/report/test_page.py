@@ -54,6 +54,13 @@ def test_a_lowered_rate_is_drawn_beside_the_schedule(scale, effective):
     assert [line.get_xydata().tolist() for line in lines] == [[[4, 2], [9, 4]], *effective]
 
 
+def test_a_limit_on_the_updates_lowers_the_drawn_rate_of_its_own_optimizer():
+    columns = {"lr/opt0/group0": [2, 2], "lr/opt1/group0": [4, 4], "update_limit/opt1/lr_scale": [1, 0.25]}
+    write_record("out", [4, 9], columns)
+    lines = panels(load_run("out").plot())["Learning rate"].lines
+    assert [line.get_ydata().tolist() for line in lines] == [[2, 2], [4, 4], [4, 1]]
+
+
 def test_a_rate_that_decays_to_zero_does_not_flatten_its_panel():
     write_record("out", range(101), {"lr/group0": [*np.linspace(1, 0.01, 100), 1e-12]})
     low, high = panels(load_run("out").plot())["Learning rate"].get_ylim()

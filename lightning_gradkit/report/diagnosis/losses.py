@@ -77,7 +77,8 @@ def _loss_spikes(metrics: pd.DataFrame) -> tuple[pd.Series, np.ndarray, pd.Index
 
 
 def loss(run: RunData) -> Iterator[Finding]:
-    if rise := _lasting_rise(finite(run.metrics, "loss/mean")):
+    has_rivals = bool(matching(run.metrics, r"loss/opt1/mean"))
+    if rise := _lasting_rise(finite(run.metrics, "loss/mean"), has_rivals):
         yield rise
         return
     peaks, usual, spikes = _loss_spikes(run.metrics)
@@ -92,13 +93,15 @@ def loss(run: RunData) -> Iterator[Finding]:
         yield Finding("loss_spike", step, [], message)
 
 
-def _lasting_rise(means: pd.Series) -> Finding | None:
+def _lasting_rise(means: pd.Series, has_rivals: bool) -> Finding | None:
+    """``has_rivals``: it is the sum of several optimizers' losses, which grows severalfold in a healthy GAN."""
     if len(means) < 6:
         return None
     smooth = means.rolling(len(tail(means)), center=True, min_periods=2).median()
     best = np.fmin.reduce(smooth.to_numpy())
     late = median(tail(means))
-    if not late - best > max(abs(best) / 4, (median(head(means)) - best) / 4):
+    least_rise = 10 * max(abs(best), 1) if has_rivals else abs(best) / 4
+    if not late - best > max(least_rise, (median(head(means)) - best) / 4):
         return None
     step = smooth.idxmin()
     # A blow-up makes a run noisy. The rows before it can stand for the noise if they are many, or long.
