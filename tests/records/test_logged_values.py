@@ -117,7 +117,7 @@ def test_a_returned_score_is_not_taken_for_a_loss():
         def validation_step(self, batch, batch_idx):
             loss = self.training_step(batch, batch_idx)
             self.log("val_loss", loss)
-            return 1 / loss
+            return {"loss": 1 / loss}
 
     trainer = fit(Model(), *gk.basic_callbacks(dirpath="out"), val=loader(), max_epochs=8)
     run = gk.load_run("out")
