@@ -1,5 +1,6 @@
 import json
 import pickle
+import signal
 import threading
 import time
 from pathlib import Path
@@ -68,6 +69,16 @@ def test_a_failure_is_written(error, state):
     with pytest.raises(error):
         make_trainer(gk.Heartbeat(".")).fit(Scripted(step), losses(1, 2))
     assert read().items() >= {"state": state, "step": 1, "error": f"{error.__name__}: bad batch"}.items()
+
+
+def test_a_pre_empted_run_says_so():
+    def step(model):
+        signal.raise_signal(signal.SIGTERM)
+
+    trainer = make_trainer(gk.Heartbeat("."), gk.StepCheckpoint(100, "steps"), enable_checkpointing=True)
+    with pytest.raises(SystemExit):
+        trainer.fit(Scripted(step), losses(1, 2, 3, 4))
+    assert read()["state"] == "pre-empted"
 
 
 def test_each_stall_gives_a_stale_file_the_stacks_and_one_incident(clock):
