@@ -25,7 +25,7 @@ from tests.support.versions import LIGHTNING_REFUSES_THE_OTHER_NAME, WEIGHTS_ONL
 
 NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
 CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule", "TokenWeighting"}
-NOTHING_UNDER_THEIR_KEY = {"DelayedCompile", "DeviceMonitor", "GradKit", "Heartbeat", "ManualGC", "WandbReporter"}
+NOTHING_UNDER_THEIR_KEY = {"DelayedCompile", "DeviceMonitor", "GradKit", "Heartbeat", "ManualGC"}
 NOTHING_UNDER_THEIR_KEY |= {"ActivationMonitor", "DataWaitMonitor", "SpeedMonitor"}
 ARGUMENTS = {
     "TokenWeighting": {"count_tokens": len},
