@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from ..core.requirements import require
 from ..engine.framework import pl
 from ..engine.patches import wrap
 
@@ -15,6 +16,8 @@ def has_scheduler(optimizer: Any) -> bool:
 
 def hold_step_schedulers(undo: ExitStack, trainer: pl.Trainer, is_held: Callable[[], bool]) -> None:
     """Under automatic optimization no hook can keep Lightning from stepping a scheduler."""
+
+    require("HoldSchedulers", trainer.fit_loop.epoch_loop, "_update_learning_rates")
 
     def update(original: Callable, interval: str, update_plateau_schedulers: bool) -> None:
         if interval != "step" or not is_held():

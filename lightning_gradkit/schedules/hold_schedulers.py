@@ -1,7 +1,6 @@
 """Keeps the user's own step schedulers from counting skipped steps."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from ..engine.framework import pl
@@ -26,12 +25,8 @@ class HoldSchedulers(GradientCallback):
 
     def __init__(self, optimizers: int | Sequence[int] | None = None) -> None:
         super().__init__(optimizers)
-        self._undo: ExitStack | None = None
         self._skipped = False
         self._muted: list[Any] = []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": None, "_muted": []}
 
     def save_state(self) -> dict[str, Any]:
         return {"skipped": self._skipped}  # plateau schedulers step after a batch's checkpoint
@@ -45,9 +40,8 @@ class HoldSchedulers(GradientCallback):
                 "HoldSchedulers cannot see DeepSpeed's updates. Use the scheduler in its config, which "
                 "DeepSpeed holds on an overflow."
             )
-        self.release(trainer, None)
-        self._undo, self._skipped = ExitStack(), False
-        compat.hold_step_schedulers(self._undo, trainer, lambda: self._skipped)
+        self._skipped = False
+        compat.hold_step_schedulers(self.undo, trainer, lambda: self._skipped)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         manual = not pl_module.automatic_optimization
@@ -59,12 +53,12 @@ class HoldSchedulers(GradientCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._skipped = False
         self._unmute()
 
     def observe(self, step: StepRecord) -> None:
-        trainer, skipped = step.trainer, not is_update(step)
+        trainer = step.trainer
+        skipped = not is_update(step)
         configs = [c for c in trainer.lr_scheduler_configs if c.scheduler.optimizer is step.optimizer]
         if trainer.lightning_module.automatic_optimization:
             self._skipped = any(config.interval == "step" for config in configs) and skipped
@@ -87,9 +81,6 @@ class HoldSchedulers(GradientCallback):
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._unmute()
-        if self._undo is not None:
-            self._undo.close()
-            self._undo = None
 
     def _unmute(self, optimizer: Any = None) -> None:
         for scheduler in [each for each in self._muted if optimizer is None or each.optimizer is optimizer]:

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,8 +70,9 @@ class LRSchedule(GradientCallback):
             )
         if cycle_steps is not None and self.name != "sgdr":
             raise ValueError("Only name='sgdr' has cycles. Remove cycle_steps.")
-        self._undo: ExitStack | None = None
-        self._taken = self._in_step = False
+        self._taken = False
+        self._in_step = False
+        self._is_hooked = False
         self.reset()
 
     @property
@@ -98,7 +98,9 @@ class LRSchedule(GradientCallback):
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._updates, self._sized_for, self._counted = Counter(state["updates"]), state["for"], True
+        self._updates = Counter(state["updates"])
+        self._sized_for = state["for"]
+        self._counted = True
         self._peaks = dict(state["peaks"])
         self._sized = replace(self.schedule, total_steps=state["total_steps"])
 
@@ -115,7 +117,6 @@ class LRSchedule(GradientCallback):
             )
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
         scheduled = [config.scheduler.optimizer for config in trainer.lr_scheduler_configs]
         others = [other for other in members_of(trainer, LRSchedule) if other is not self]
         for index, optimizer in self._covered(trainer):
@@ -135,23 +136,26 @@ class LRSchedule(GradientCallback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Only now are the checkpoint's rates loaded and the length of an epoch known.
         self._size(trainer)
-        self.release(trainer, None)
-        self._undo = ExitStack()
-        wrap(self._undo, trainer.strategy, "optimizer_step", partial(self._step, trainer))
+        if not self._is_hooked:  # the Tuner may start training several times in one fit
+            self._hook(trainer)
         for index, optimizer in self._covered(trainer):
             if not self._counted:  # a checkpoint without our state: every step so far is taken as real
                 self._updates[index] = trainer.global_step // len(trainer.optimizers)
             for group, peak in zip(optimizer.param_groups, self._peaks.get(index, ()), strict=False):
                 group.setdefault("initial_lr", peak)
-            if not pl_module.automatic_optimization and has_step_hooks(optimizer):
-                self._undo.enter_context(optimizer.register_step_post_hook(partial(self._bare_step, index)))
             self._apply(index, optimizer)
         self._counted = True
+
+    def _hook(self, trainer: pl.Trainer) -> None:
+        self._is_hooked = True
+        wrap(self.undo, trainer.strategy, "optimizer_step", partial(self._step, trainer))
+        for index, optimizer in self._covered(trainer):
+            if not trainer.lightning_module.automatic_optimization and has_step_hooks(optimizer):
+                self.undo.enter_context(optimizer.register_step_post_hook(partial(self._bare_step, index)))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         for index, optimizer in self._covered(trainer):
             if "initial_lr" not in optimizer.param_groups[-1]:  # a group was added, as in fine-tuning
                 self._apply(index, optimizer)
@@ -160,16 +164,15 @@ class LRSchedule(GradientCallback):
         self._taken = is_update(step)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        if self._undo is not None:
-            self._undo.close()
-            self._undo = None
+        self._is_hooked = False
 
     def _covered(self, trainer: pl.Trainer) -> list[tuple[int, Optimizer]]:
         return [(index, each) for index, each in enumerate(trainer.optimizers) if self.covers(index)]
 
     def _step(self, trainer: pl.Trainer, step: Callable, optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
         """Outside ``optimizer.step`` and its hooks, and once however often it calls the closure."""
-        self._taken, self._in_step = False, True
+        self._taken = False
+        self._in_step = True
         try:
             result = step(optimizer, *args, **kw)
         finally:
@@ -194,9 +197,11 @@ class LRSchedule(GradientCallback):
         self._peaks[index] = [group["initial_lr"] for group in optimizer.param_groups]
 
     def _size(self, trainer: pl.Trainer) -> None:
-        schedule, limits = self.schedule, [trainer.max_steps, trainer.max_epochs]
+        schedule = self.schedule
+        limits = [trainer.max_steps, trainer.max_epochs]
         if schedule.total_steps is not None or not schedule.needs_total:
-            self._sized, self._sized_for = schedule, None
+            self._sized = schedule
+            self._sized_for = None
             return
         if trainer.reload_dataloaders_every_n_epochs and limits == self._sized_for:  # type: ignore[attr-defined]
             return  # this epoch's length may not be the one that the run was sized by
@@ -212,13 +217,15 @@ class LRSchedule(GradientCallback):
                 f"{schedule.warmup_steps}. Lower warmup_steps.",
                 stacklevel=2,
             )
-        self._sized, self._sized_for = replace(schedule, total_steps=int(total)), limits
+        self._sized = replace(schedule, total_steps=int(total))
+        self._sized_for = limits
 
 
 def _planned_updates(trainer: pl.Trainer) -> float:
     """Per optimizer. ``estimated_stepping_batches`` forgets that ``max_steps`` counts every optimizer's steps."""
     by_steps = math.ceil(trainer.max_steps / len(trainer.optimizers)) if trainer.max_steps >= 0 else math.inf
-    batches, epochs = trainer.num_training_batches, trainer.max_epochs
+    batches = trainer.num_training_batches
+    epochs = trainer.max_epochs
     if epochs is None or epochs < 0 or math.isinf(batches):
         return by_steps
     plans = callbacks_of(trainer, pl.callbacks.GradientAccumulationScheduler)

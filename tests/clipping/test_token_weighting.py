@@ -1,0 +1,133 @@
+"""Against one float64 batch of all the tokens of a step."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lightning_gradkit as gk
+from tests.support.layouts import Spread
+from tests.support.models import Manual, Regression, batch_loss, clip_to, flat_weights, make_batches, reference_run
+from tests.support.trainers import fit, fp16_plugin
+
+COUNTS = [1, 40, 7, 0, 0, 23, 64, 2, 9, 9, 30, 3]
+
+
+def uneven(counts=COUNTS):
+    """Each row is a token. The others are padding, whose mean loss is 0 / 0 if there is nothing else."""
+    pairs = zip(make_batches(len(counts), size=64), counts, strict=True)
+    return [(x, y, (torch.arange(64) < count).float()) for (x, y, _), count in pairs]
+
+
+def count_tokens(batch):
+    return batch[2].sum()
+
+
+def masked_loss(net, batch):
+    x, y, mask = batch
+    return ((net(x).float() - y).square().mean(1) * mask).sum() / mask.sum()
+
+
+class Masked(Regression):
+    def training_step(self, batch, batch_idx):
+        return masked_loss(self.net, batch)
+
+
+def joined(batches, size):
+    groups = [batches[start : start + size] for start in range(0, len(batches), size)]
+    return [(*(torch.cat([b[i][b[2] > 0] for b in group]) for i in (0, 1)), torch.tensor(1.0)) for group in groups]
+
+
+def assert_close(weights, net, tolerance=1e-5):
+    torch.testing.assert_close(weights, flat_weights(net), atol=tolerance, rtol=0)
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(1, 64), min_size=3, max_size=8), st.integers(1, 4))
+def test_alone_for_any_counts_and_a_short_last_step(counts, size):
+    fit(model := Masked(), uneven(counts), gk.TokenWeighting(count_tokens), accumulate_grad_batches=size)
+    assert_close(flat_weights(model), reference_run(joined(uneven(counts), size), lambda _: None)[0])
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_the_norm_is_judged_and_clipped_after_weighing_and_an_empty_batch_is_no_incident(fp16):
+    options = {"plugins": [fp16_plugin(init_scale=256.0)]} if fp16 else {}
+    callbacks = gk.GradClip(1.5), gk.TokenWeighting(count_tokens), gk.NonFiniteGuard()
+    trainer, incidents = fit(model := Masked(), uneven(), *callbacks, accumulate_grad_batches=3, **options)
+    net, norms = reference_run(joined(uneven(), 3), clip_to(1.5))
+    assert_close(flat_weights(model), net, 1e-3 if fp16 else 1e-5)
+    assert trainer.logger.column("grad/norm") == pytest.approx(norms, rel=3e-3 if fp16 else 1e-5)
+    assert not incidents
+
+
+def test_an_editor_and_a_guard_see_the_true_gradients_and_loss():
+    class Look(gk.GradientCallback):
+        def judge(self, step):
+            self.loss = step.loss
+
+    def clamp(parameters):
+        torch.nn.utils.clip_grad_value_(parameters, 0.1)
+
+    callbacks = gk.ValueClip(0.1), gk.TokenWeighting(count_tokens)
+    fit(model := Masked(), uneven(), *callbacks, accumulate_grad_batches=4)
+    assert_close(flat_weights(model), reference_run(joined(uneven(), 4), clamp)[0])
+    fit(Masked(), uneven()[:4], look := Look(), gk.TokenWeighting(count_tokens), accumulate_grad_batches=4)
+    assert look.loss == pytest.approx(batch_loss(Masked().net, joined(uneven(), 4)[0]).item(), rel=1e-5)
+
+
+def test_gradients_are_written_once_a_step():
+    class Versions(Masked):
+        def on_after_backward(self):
+            self.before = self.net[0].weight.grad._version
+
+        def on_before_optimizer_step(self, optimizer):
+            self.writes = self.net[0].weight.grad._version - self.before
+
+    fit(model := Versions(), uneven(), gk.GradClip(0.01), gk.TokenWeighting(count_tokens), accumulate_grad_batches=3)
+    assert model.writes == 1
+
+
+def test_accumulation_by_hand():
+    class ByHand(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(masked_loss(self.net, batch) / 3)
+            if batch_idx % 3 == 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    fit(model := ByHand(), uneven(), gk.TokenWeighting(count_tokens))
+    assert_close(flat_weights(model), reference_run(joined(uneven(), 3), lambda _: None)[0])
+
+
+class SpreadMasked(Spread):
+    training_step = Masked.training_step
+
+
+def train_on_ranks(layout, fp16):
+    model = SpreadMasked(layout)
+    own = uneven()[dist.get_rank() :: 2] if model.data_ranks == 2 else uneven()
+    options = {"plugins": [gk.SyncedMixedPrecision(scaler=gk.SyncedGradScaler("cpu", 256.0))]} if fp16 else {}
+    callbacks = gk.TokenWeighting(count_tokens), gk.GradClip(1.5), gk.NonFiniteGuard()
+    trainer, _ = fit(model, own, *callbacks, accumulate_grad_batches=len(own) // 3, **model.options(), **options)
+    return model.final_weights, trainer.logger.column("grad/norm")
+
+
+@pytest.mark.parametrize(
+    ("layout", "fp16"),
+    [("ddp", False), ("fsdp1", False), ("fsdp2", False), ("tensor_parallel", False), ("ddp", True), ("fsdp2", True)],
+)
+def test_on_ranks(two_ranks, layout, fp16):
+    results = two_ranks.run(train_on_ranks, layout, fp16)
+    net, norms = reference_run(joined(uneven(), 4), clip_to(1.5))
+    assert results[0][1] == pytest.approx(norms, rel=3e-3 if fp16 else 1e-5)
+    for weights, _ in results:
+        assert_close(weights, net, 1e-3 if fp16 else 1e-5)
+
+
+@pytest.mark.parametrize("count", [-1, math.nan, None])
+def test_a_bad_count_is_named(count):
+    with pytest.raises(ValueError, match="count_tokens"):
+        fit(Masked(), uneven(), gk.TokenWeighting(lambda batch: count))
