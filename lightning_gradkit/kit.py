@@ -24,6 +24,7 @@ from .presets import recovery_callbacks
 from .process.heartbeat import Heartbeat
 from .records.run_recorder import RunRecorder, checked_name
 from .records.wandb_reporter import WandbReporter
+from .summary import Summary
 
 
 class GradKit(KitCallback):
@@ -65,11 +66,11 @@ class GradKit(KitCallback):
         self.live = arguments.flag("live", live)
         self._parts = self._build_parts()
 
-    def _build_parts(self) -> list[Member]:
+    def _build_parts(self) -> list[KitCallback]:
         watching: list[GradientCallback] = [NonFiniteGuard(), GradMonitor()]
         for part in watching:
             part.optional = True
-        parts: list[Any] = [*watching]
+        parts: list[Any] = [Summary(self.checkup), *watching]  # first, so that it is released last
         if self.clip is not None:
             parts.append(GradClip(self.clip) if isinstance(self.clip, float) else self.clip)
         if self.recover:
@@ -99,12 +100,12 @@ class GradKit(KitCallback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["callbacks"].pop(self.state_key, None)
         store_parts_after_the_run(self, trainer, checkpoint)
 
-    def save_state(self) -> dict[str, Any]:
-        """For copies and pickles. In a checkpoint each part lies under its own key, as if it were listed."""
-        return {"parts": {part.state_key: state for part in self._parts if (state := part.state_dict())}}
+    def state_for_copy(self) -> dict[str, Any]:
+        """In a checkpoint, each part lies under its own key instead, as if it were listed."""
+        states = {part.state_key: state for part in self._parts if (state := part.state_for_copy())}
+        return {"version": self.state_version, "parts": states}
 
     def load_state(self, state: dict[str, Any]) -> None:
         for part in self._parts:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shlex
 import warnings
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 import lightning_gradkit as gk
+from lightning_gradkit.__main__ import main
 from tests.support.models import (
     Manual,
     Regression,
@@ -209,3 +211,34 @@ def test_it_is_one_entry_of_a_config(clip, monkeypatch):
     cli = LightningCLI(Configured, args=["--config", "mine.yaml"], run=False, seed_everything_default=False)
     cli.trainer.fit(cli.model, as_loader(make_batches()))
     assert "grad/clip_rate" in gk.load_run("run").metrics
+
+
+def summary_in(capsys):
+    output = capsys.readouterr().out
+    return output[output.index("gradkit: the run") :].splitlines()
+
+
+def test_the_summary_says_how_the_run_ended_what_was_done_and_where_the_report_is(capsys):
+    fit(Regression(), make_batches(6, {1: math.nan}), gk.GradKit(dirpath="my runs"))
+    ending, actions, findings, report = summary_in(capsys)
+    assert "finished at step 6" in ending
+    assert "1 non-finite step" in actions
+    assert "found nothing" in findings
+    main([*shlex.split(report)[4:], "-o", "page.html"])
+    assert Path("page.html").exists()
+
+
+def test_the_summary_of_a_failed_run_names_the_error_and_the_findings(capsys):
+    class Fails(Regression):
+        def on_train_end(self):
+            raise KeyError("a bad sample")
+
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net[0].parameters())
+
+    with pytest.raises(KeyError):
+        fit(Fails(), make_batches(40), gk.GradKit())
+    ending, _, findings, _ = summary_in(capsys)
+    assert "failed" in ending
+    assert "KeyError: 'a bad sample'" in ending
+    assert "not_in_optimizer" in findings

@@ -1,83 +1,111 @@
-"""The demo: the same faulty training with stock Lightning and with the kit."""
+"""The demo: one training without faults, and the same with four faults, in stock Lightning and with the kit."""
 
 import logging
 import math
 import warnings
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
+import lightning.pytorch as pl
 import torch
 
-from ..core import arguments
-from ..engine.callback import KitCallback
-from ..engine.framework import pl
-from ..engine.incidents import Incident
-from ..monitors.step_progress_bar import StepProgressBar
-from ..presets import basic_callbacks, recovery_callbacks
-from ..report.run import load_run
+import lightning_gradkit as gk
+
 from .data import loaders, read_text
 from .faults import FaultyTransformer
 
+MIN_STEPS = 10
+MAX_STEPS = 1_000_000
+GARBAGE_STEPS = 5
+HIGH_RATE_STEPS = 20
+# Each fault: the tenth of the run at which it begins, and the one at which its cost is read.
+FAULTS = {
+    "a batch whose loss is 1000 times too large": (2, 3),
+    f"{GARBAGE_STEPS} batches of random bytes": (4, 5),
+    f"a learning rate 100 times too high, for {HIGH_RATE_STEPS} steps": (6, 8),
+    "a batch whose loss is NaN": (9, 10),
+}
 
-class _Incidents(KitCallback):
+
+class ValidationLosses(pl.Callback):
     def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[Incident] = []
+        self.by_step: dict[int, float] = {}
 
-    def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
-        self.seen.append(incident)
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.by_step[trainer.global_step] = trainer.callback_metrics["val_loss"].item()
 
 
 class Comparison:
     """Checks its arguments at once, so that ``run`` has nothing left to refuse."""
 
     def __init__(self, text: Path | None, steps: int, output: Path) -> None:
-        self.steps = arguments.integer("--steps", steps, at_least=10, at_most=1_000_000)
-        self.text, self.output = read_text(text), output.expanduser()
+        if not MIN_STEPS <= steps <= MAX_STEPS:
+            raise ValueError(f"--steps must be at least {MIN_STEPS} and at most {MAX_STEPS:,}, got {steps}.")
+        self.tenth = steps // 10
+        self.text = read_text(text)
+        self.output = output.expanduser()
         self.output.mkdir(parents=True, exist_ok=True)
-        self.huge, self.garbage, self.high_rate, self.nan = (steps * tenths // 10 for tenths in (2, 4, 6, 9))
 
-    def _train(self, **options: Any) -> tuple[float, pl.Trainer]:
+    def _train(self, has_faults: bool, *callbacks: pl.Callback, **options: Any) -> dict[int, float]:
+        huge, garbage, high_rate, nan = (begin * self.tenth for begin, _ in FAULTS.values())
         torch.manual_seed(0)
-        model = FaultyTransformer(range(self.high_rate, self.high_rate + 20), factor=100)
-        weights, garbage = {self.huge: 1000.0, self.nan: math.nan}, range(self.garbage, self.garbage + 5)
-        training, validation = loaders(self.text, self.steps, weights=weights, garbage=garbage)
+        model = FaultyTransformer(range(high_rate, high_rate + HIGH_RATE_STEPS) if has_faults else (), factor=100)
+        faults: Any = {"weights": {huge: 1000.0, nan: math.nan}, "garbage": range(garbage, garbage + GARBAGE_STEPS)}
+        training, validation = loaders(self.text, 10 * self.tenth, **(faults if has_faults else {}))
+        losses = ValidationLosses()
         trainer = pl.Trainer(
             devices=1,
             max_epochs=1,
             log_every_n_steps=5,
+            val_check_interval=self.tenth,
+            limit_val_batches=8,
             num_sanity_val_steps=0,
             enable_checkpointing=False,
             enable_model_summary=False,
+            callbacks=[*callbacks, losses, pl.callbacks.TQDMProgressBar(10)],
             **options,
         )
         trainer.fit(model, training, validation)
-        return trainer.callback_metrics["val_loss"].item(), trainer
+        return losses.by_step
 
     def run(self) -> None:
-        for name in ("lightning.pytorch", "lightning.fabric", "lightning_gradkit"):
+        for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"lightning\.")
-        print(
-            f"A byte-level transformer trains twice on {len(self.text):,} bytes of text, through the same faults:\n"
-            f"  step {self.huge}: a batch whose loss is 1000 times too large\n"
-            f"  step {self.garbage}: five batches of random bytes\n"
-            f"  step {self.high_rate}: a learning rate 100 times too high, for 20 steps\n"
-            f"  step {self.nan}: a batch whose loss is NaN\n\n"
-            "Stock Lightning, with gradient_clip_val=1.0:"
-        )
-        stock, _ = self._train(gradient_clip_val=1.0, logger=False, callbacks=[pl.callbacks.TQDMProgressBar(10)])
-        print("\nWith basic_callbacks() and recovery_callbacks():")
-        callbacks = [*basic_callbacks(), *recovery_callbacks(), StepProgressBar(10), incidents := _Incidents()]
-        kit, trainer = self._train(callbacks=callbacks, logger=pl.loggers.CSVLogger(self.output, name=""))
+        print(f"A byte-level transformer trains three times on {len(self.text):,} bytes of text.\n\nWithout faults:")
+        clean = self._train(False, gradient_clip_val=1.0, logger=False)
+        print("\nThrough four faults, in stock Lightning with gradient_clip_val=1.0:")
+        stock = self._train(True, gradient_clip_val=1.0, logger=False)
+        print("\nThrough the same faults, with GradKit(clip=1.0, recover=True):")
+        messages = BufferingHandler(capacity=10_000)  # they would cut into the progress bar
+        logging.getLogger("lightning_gradkit").addHandler(messages)
+        logger = pl.loggers.CSVLogger(self.output, name="")
+        kit = self._train(True, gk.GradKit(clip=1.0, recover=True, name="demo"), logger=logger)
 
-        print("\nWhat the kit did:")
-        for incident in incidents.seen:
-            print(f"  step {incident.step}: {incident.message}")
-        print(f"\nValidation loss, stock Lightning: {stock:.3f}\nValidation loss, with the kit:    {kit:.3f}")
+        print("\nWhat the kit said:")
+        for record in messages.buffer:
+            print(f"  {record.getMessage()}")
+        self._print_costs(clean, stock, kit)
+        self._write_report(logger.log_dir)
+
+    def _print_costs(self, clean: dict[int, float], stock: dict[int, float], kit: dict[int, float]) -> None:
+        width = max(map(len, FAULTS))
+        print("\nThe validation loss a little after each fault, above that of the run without faults:")
+        print(f"  {'step':>5}  {'fault':<{width}}  {'stock':>7}  {'the kit':>7}")
+        for fault, (begin, read) in FAULTS.items():
+            costs = [losses[read * self.tenth] - clean[read * self.tenth] for losses in (stock, kit)]
+            cells = [f"{cost:+7.3f}" if math.isfinite(cost) else f"{'NaN':>7}" for cost in costs]
+            print(f"  {begin * self.tenth:>5}  {fault:<{width}}  {'  '.join(cells)}")
+        last = 10 * self.tenth
+        print(f"\nValidation loss, stock Lightning: {stock[last]:.3f}")
+        print(f"Validation loss, with the kit:    {kit[last]:.3f}")
+        print(f"Without faults, it is             {clean[last]:.3f}")
+
+    def _write_report(self, log_dir: str) -> None:
         page = self.output / "report.html"
         try:
-            load_run(str(trainer.log_dir)).save_html(page)
+            gk.load_run(log_dir).save_html(page)
         except ImportError as error:
             print(f"\nNo report was written. {error}")
         else:

@@ -1,10 +1,9 @@
 """A byte-level transformer of about 135,000 parameters."""
 
+import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from ..engine.framework import pl
 
 CONTEXT = 64
 
@@ -30,9 +29,11 @@ class ByteTransformer(pl.LightningModule):
     def __init__(self, lr: float = 3e-3, width: int = 64, depth: int = 2, heads: int = 4) -> None:
         super().__init__()
         self.lr = lr
-        self.embedding, self.position = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.embedding = nn.Embedding(256, width)
+        self.position = nn.Embedding(CONTEXT, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 256)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens) + self.position.weight[: tokens.shape[1]]

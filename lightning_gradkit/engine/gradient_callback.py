@@ -143,7 +143,15 @@ class GradientCallback(KitCallback, PassMember):
         for index, state in states.items():
             self._tallies[index].load_state_dict(state)
 
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":  # before anything of the Trainer is touched
+            self._refuse_deepspeed(trainer)
+        super().setup(trainer, pl_module, stage)
+
     def check_trainer(self, trainer: pl.Trainer) -> None:
+        self._refuse_deepspeed(trainer)
+
+    def _refuse_deepspeed(self, trainer: pl.Trainer) -> None:
         if (self.measures or self.weighs) and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError(
                 f"{type(self).__name__} cannot work under DeepSpeed, which keeps the gradients to itself. Use "
