@@ -27,11 +27,8 @@ _HARMLESS_BUFFERS = ("running_mean", "running_var", "_u", "_v")
 
 def warn_of_rounded_frequencies(originals: Mapping[str, Tensor], dtype: torch.dtype) -> None:
     """``originals`` are the buffers and frozen parameters that are about to be cast."""
-    names = [
-        name
-        for name, values in originals.items()
-        if _FREQUENCIES.search(name) and not torch.equal(values.to(dtype).to(values.dtype), values)
-    ]
+    tables = {name: local_shard(each) for name, each in originals.items() if _FREQUENCIES.search(name)}
+    names = [name for name, each in tables.items() if not (each.is_meta or torch.equal(each.to(dtype).to(each), each))]
     if names:
         pl.utilities.rank_zero_warn(
             f"The frequencies in {short_list(names)} are rounded to {dtype}, which turns the angles of late "

@@ -196,3 +196,16 @@ def test_the_progress_bar_measures_sharded_norms_on_all_ranks_or_none(two_ranks)
         return bar.get_metrics(trainer, model).get("grad_norm")
 
     assert two_ranks.run(run)[0] == pytest.approx(3)
+
+
+def test_a_rank_without_validation_batches_does_not_hold_up_the_broadcast_of_buffers(two_ranks):
+    def run():
+        model = MayBeEmpty()
+        model.register_buffer("table", torch.zeros(3))
+        trainer = ddp_trainer(gk.LossMonitor(), max_steps=5)
+        # As in older Lightning. The broadcast with which newer ones start a batch would meet that of the buffers.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+        trainer.fit(model, losses(1, 1), own(losses(3), losses()))
+        return trainer.logger.column("loss/validation")
+
+    assert two_ranks.run(run)[0] == [3, 3]

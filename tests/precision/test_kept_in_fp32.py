@@ -278,3 +278,17 @@ def test_a_step_of_148_tensors_takes_few_launches_and_no_wait(twin):
         fit(model := Wide(), slopes(5), masters(), log_every_n_steps=50)
     assert 0 < model.trace.of_kit("launch").total() <= 20
     assert not model.trace.of_kit("wait")
+
+
+def test_lookahead_swaps_its_slow_weights_without_losing_digits():
+    class Swapping(Slope):
+        def on_train_batch_end(self, *args):
+            self.optimizers().backup_and_load_cache()
+            self.slow = self.a.detach().bfloat16().clone()
+            self.optimizers().clear_and_load_backup()
+
+    def run(plugin):
+        model = Swapping(lambda parameters: pytorch_optimizer.Lookahead(torch.optim.SGD(parameters, lr=0.01), k=3))
+        return fp32_weights(fit(model, slopes(5), plugin)), model.slow
+
+    assert_equal(run(masters()), run(None))

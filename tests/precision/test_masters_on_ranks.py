@@ -126,3 +126,19 @@ def refusals():
 
 def test_set_ups_that_cannot_work_are_refused(two_ranks):
     two_ranks.run(refusals)
+
+
+def test_a_kept_parameter_is_averaged_or_sharded_like_the_others(two_ranks, tmp_path):
+    class Kept(TensorParallel):
+        def loss(self, batch):
+            assert (self.a.dtype, self.b.dtype) == (torch.float32, torch.bfloat16)
+            return (self.a.full_tensor() * batch).sum() + (self.b * batch).float().sum()
+
+    def both():
+        sharded = on_ranks("model_parallel", data_parallel_size=1, tensor_parallel_size=2)
+        for name, model, options in (("ddp", Slope(adamw), on_ranks("ddp")), ("sharded", Kept(adamw), sharded)):
+            run(model, slopes(3), plugins=gk.MasterWeightsPrecision(keep_fp32="a"), **options).save_checkpoint(name)
+
+    two_ranks.run(both)
+    expected = run(Slope(adamw), slopes(3)).model.state_dict()
+    assert_equal([gk.fp32_state_dict(tmp_path / name) for name in ("ddp", "sharded")], [expected] * 2)
