@@ -155,7 +155,10 @@ def signals(folder, count):
         ranks = fork_ranks(folder, 10**6, [callback], BATCH_SECONDS)
         wait_for(lambda started=attempt: len(lines(folder, 0, "start")) > started)
         before = [len(lines(folder, rank, "signal")) for rank in range(2)]
-        time.sleep(source.uniform(0, 0.6))
+        # By the run's progress first, so that the moments spread over an epoch on a machine of any speed.
+        target = lines(folder, 0, "start")[-1]["step"] + source.randrange(EPOCH_UPDATES)
+        wait_for(lambda target=target: len(lines(folder, 0, "update")) >= target)
+        time.sleep(source.uniform(0, 6 * BATCH_SECONDS))
         for rank in source.choice([[0], [1], [0, 1], [1, 0]]):
             os.kill(ranks[rank].pid, signal.SIGTERM)
             time.sleep(source.uniform(0, 0.02))

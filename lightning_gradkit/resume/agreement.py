@@ -12,7 +12,9 @@ from ..engine.collectives import has_ranks, host_group
 from ..engine.framework import pl
 
 
-def own_group(trainer: pl.Trainer, undo: ExitStack) -> dist.ProcessGroup | None:
+def own_group(
+    trainer: pl.Trainer, undo: ExitStack, is_idle: Callable[[], bool] = lambda: True
+) -> dist.ProcessGroup | None:
     """A gloo group for collectives that overlap with others. None without ranks, or if gloo cannot connect."""
     if not has_ranks(trainer) or host_group() is None:
         return None
@@ -20,7 +22,8 @@ def own_group(trainer: pl.Trainer, undo: ExitStack) -> dist.ProcessGroup | None:
     world = dist.group.WORLD
 
     def destroy() -> None:
-        if dist.group.WORLD is world:  # or it has gone with that
+        # A busy group would wait for a rank that hangs, before any emergency save. It goes with the default one.
+        if dist.group.WORLD is world and is_idle():
             dist.destroy_process_group(group)
 
     undo.callback(destroy)
@@ -36,7 +39,7 @@ class Agreement:
     def __init__(self, trainer: pl.Trainer, undo: ExitStack, own_numbers: Callable[[], list[int]]) -> None:
         self.has_ranks = has_ranks(trainer)
         self._own_numbers = own_numbers
-        self._group = own_group(trainer, undo)
+        self._group = own_group(trainer, undo, lambda: self._round is None or self._round[0].is_completed())
         self._device = trainer.strategy.root_device if self._group is None else torch.device("cpu")
         self._round: tuple[Any, torch.Tensor] | None = None
         self._largest: list[int] = []

@@ -150,3 +150,4 @@ class Saver:
         self._write.warn_if_failed()
         if not self._write.has_failed:
             self.callback.last_model_path = self._write.path
+            self.callback.best_model_path = self._write.path

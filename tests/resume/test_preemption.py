@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import time
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import lightning.pytorch as pl
 import psutil
 import pytest
@@ -17,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_gradkit as gk
 from tests.support.models import Regression, as_loader, flat_weights, make_batches
-from tests.support.ranks import on_ranks
+from tests.support.ranks import Ranks, on_ranks
 from tests.support.resuming import Killed, Noisy, Samples, Validated, assert_same, run, shuffled
 from tests.support.trainers import make_trainer
 
@@ -433,3 +436,75 @@ def test_an_emergency_checkpoint_of_one_rank_needs_no_other(two_ranks):
         return early, checkpoint.loss_history["count"]
 
     assert two_ranks.run(case) == [([2, 2, 1], [2] * 5), (1, [2] * 5)]
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks.ModelCheckpoint(), "save_on_exception"), reason="needs save_on_exception")
+def test_lightnings_emergency_checkpoint_is_written_beside_a_background_save(tmp_path):
+    class Fails(Noisy):
+        def training_step(self, batch):
+            if self.global_step == 3 and self.global_rank == 0:
+                raise KeyError("a bad sample")
+            return self.loss(batch)
+
+    def case():
+        callbacks = (
+            gk.StepCheckpoint(3, "saved", background=True),
+            pl.callbacks.ModelCheckpoint("sos", save_on_exception=True),
+        )
+        run(shuffled(40), *callbacks, model=Fails, kit=False, **DDP)
+
+    with closing(Ranks(2)) as ranks:  # they are left waiting for each other, as without the kit
+        ranks._start()
+        for pipe in ranks._pipes:
+            pipe.send_bytes(cloudpickle.dumps((str(tmp_path), case, (), {})))
+        deadline = time.monotonic() + 120
+        while not list(Path().glob("sos/*.ckpt")) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert list(Path().glob("sos/*.ckpt"))
+    assert os.listdir("saved") == ["iter_3.ckpt"]
+
+
+def test_forked_ranks_end_their_parent():
+    """With Lightning's exit code 0, the parent would wait for their result for ever."""
+    with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
+        callbacks = Signal("on_after_backward", 1, rank=1), gk.StepCheckpoint(NEVER, "saved")
+        run(shuffled(40), *callbacks, kit=False, strategy="ddp_fork", devices=2)
+    assert os.listdir("saved") == ["iter_2.ckpt"]
+
+
+def test_the_tuners_trial_is_not_saved_and_does_not_swallow_a_signal():
+    class Tuned(Noisy):
+        lr, evict = 0.01, False
+
+        def on_after_backward(self):
+            if self.evict:
+                signal.raise_signal(signal.SIGTERM)
+
+    model, before = Tuned(), signal.getsignal(signal.SIGTERM)
+    trainer = make_trainer(gk.StepCheckpoint(NEVER, "saved"), enable_checkpointing=True)
+    pl.tuner.Tuner(trainer).lr_find(model, shuffled()(), num_training=3, update_attr=False)
+    assert not Path("saved").exists()
+    trainer.fit(model, shuffled()())
+    assert len(os.listdir("saved")) == 1
+    model.evict = True
+    with pytest.raises(SIGTERMException):
+        trainer = make_trainer(gk.StepCheckpoint(NEVER, "other"), enable_checkpointing=True)
+        pl.tuner.Tuner(trainer).lr_find(model, shuffled()(), num_training=3, update_attr=False)
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_step_does_not_wait_for_the_device(twin):
+    class Traces(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 1:
+                self.trace = stack.enter_context(twin.traced())
+            if batch_idx == 5:
+                stack.close()
+
+    checkpoint = gk.StepCheckpoint(NEVER, "saved", every_n_minutes=60, background=True)
+    with ExitStack() as stack:
+        trainer = make_trainer(traces := Traces(), checkpoint, enable_checkpointing=True)
+        trainer.fit(model := Regression(), as_loader(make_batches(6)))
+    assert not traces.trace.of_kit("wait")
+    stored = torch.load("saved/iter_6.ckpt", weights_only=True)["state_dict"]
+    torch.testing.assert_close(stored, model.cpu().state_dict(), rtol=0, atol=0)

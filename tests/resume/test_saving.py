@@ -20,6 +20,7 @@ from lightning.fabric.plugins.io import torch_io
 
 import lightning_gradkit as gk
 from lightning_gradkit.resume.staging import Staging
+from tests.records.test_run_recorder_remote import s3  # noqa: F401
 from tests.resume.test_preemption import DDP, NEVER, Signal, evicted
 from tests.resume.test_resume_on_ranks import FSDP2, Sharded
 from tests.resume.test_step_checkpoint import DiesBefore, names, saved
@@ -307,3 +308,11 @@ def test_refuses_bad_settings(settings):
         gk.StepCheckpoint(1, **settings)
     with pytest.raises(ValueError, match="at least one"):
         gk.StepCheckpoint(None)
+
+
+def test_background_saves_to_s3(s3):  # noqa: F811
+    s3.mkdir("bucket")
+    options = {"dirpath": "s3://bucket/run", "keep_last": 1, "background": True, "every": 4, "max_epochs": 2}
+    parts = part(DiesBefore(4), **options), part(seed=1, ckpt="last", **options)
+    assert_same(run(shuffled(), kit=False, max_epochs=2), *parts)
+    assert s3.ls("bucket/run", refresh=True) == ["bucket/run/iter_10.ckpt"]
