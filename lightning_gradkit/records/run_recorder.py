@@ -187,7 +187,8 @@ class RunRecorder(KitCallback):
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         intervals = {member.log_interval(trainer) for member in members_of(trainer, KitCallback)} - {0}
-        is_regular = _is_regular_validation(trainer) or any((step + 1) % interval == 0 for interval in intervals)
+        is_log_step = any((step + 1) % interval == 0 for interval in intervals)
+        is_regular = _is_regular_validation(trainer) if trainer.validating else is_log_step
         self._write_row(None, Moment(step, int(row.get("epoch", 0)), not is_regular), row)
         if time.monotonic() - self._table_time >= _RANK_TABLE_SECONDS:
             self._write_rank_table(trainer)

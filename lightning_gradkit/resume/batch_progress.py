@@ -30,6 +30,7 @@ class BatchProgress:
         self._counters = loops.counters()
         self._fetcher = loops.fetcher_state()
         self._handed = [each.handed for each in taps]
+        self._had_ended = [each.current.ended for each in taps]
         self._device_stream = read_device(trainer.strategy.root_device)
         self._rates = training_state.rates(trainer)
 
@@ -63,7 +64,9 @@ class BatchProgress:
         point["device"][1] = self._device_stream
         if self._rates != training_state.rates(self._trainer):  # the hook that set them will run again
             point["rates"] = self._rates
-        if not all(fetched):
+        # On an unsized loader's last batch, Lightning's look ahead finds the end instead.
+        just_ended = [each.current.ended and not had for each, had in zip(self._taps, self._had_ended, strict=True)]
+        if not all(count or ended for count, ended in zip(fetched, just_ended, strict=True)):
             point["problems"].append("the checkpoint was taken while a batch was being loaded")
             return
         point["streams"] = [each.after_fetch for each in self._taps]

@@ -232,7 +232,7 @@ class Loops:
         trainer._logger_connector.on_batch_start(batch)
         _call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, self.epoch.batch_idx)
 
-    def epoch_sums(self, in_epoch: bool) -> list[dict[str, Any]]:
+    def epoch_sums(self) -> list[dict[str, Any]]:
         """The running sums behind ``self.log(on_epoch=True)``, which Lightning does not save."""
         return [
             {
@@ -247,16 +247,12 @@ class Loops:
                 },
                 "sums": {
                     name: getattr(result, name).detach().clone()
-                    for name in ("value", "cumulated_batch_size")
-                    if hasattr(result, name)
+                    for name in ("value", "cumulated_batch_size", "_computed")
+                    if getattr(result, name, None) is not None
                 },
             }
             for result in self.epoch._results.values()
-            if result.is_tensor
-            and result.meta.on_epoch
-            and not result.has_reset
-            and (in_epoch or result._computed is None)  # or else it is among the latest metrics
-            and result.meta.sync.group is None
+            if result.is_tensor and result.meta.on_epoch and not result.has_reset and result.meta.sync.group is None
         ]
 
     def restore_epoch_sums(self, entries: list[dict[str, Any]]) -> None:

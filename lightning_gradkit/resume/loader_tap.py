@@ -205,7 +205,8 @@ class LoaderTap:
         except StopIteration:
             current.ended = True
             raise
-        self.after_fetch = self.streams.read()
+        finally:
+            self.after_fetch = self.streams.read()
         names = drawn(before, self.after_fetch)
         if current.count == 0:
             current.note_draw(before)

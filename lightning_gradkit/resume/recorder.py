@@ -112,7 +112,7 @@ class Recorder:
                 for key, value in loops.latest_metrics().items()
                 if type(value) is Tensor and value.numel() == 1
             },
-            "epoch_sums": loops.epoch_sums(in_epoch),
+            "epoch_sums": loops.epoch_sums(),
             "module_hook": None,
             "gradients": None,
             # Only what the run itself froze or thawed: the resuming script's own choice stands.

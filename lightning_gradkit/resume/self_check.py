@@ -41,7 +41,7 @@ class SelfCheck:
 
     def put_back(self, validates_again: bool) -> None:
         """Call it after the start-up hooks, and before loader workers fork and inherit the checkpoint."""
-        reshard(self._trainer.strategy.model)
+        self._reshard()
         self._edit_is_undone = bool(self._edit) and not validates_again and self._has_training_weights()
         restored = []
         if not self._edit_is_undone:
@@ -79,7 +79,7 @@ class SelfCheck:
         """By now, whoever swapped an average in has had the chance to swap it out."""
         if not self._edit or not self._edit["is_temporary"]:
             return []
-        reshard(self._trainer.strategy.model)
+        self._reshard()
         if self._has_training_weights():
             return []
         return [
@@ -87,6 +87,11 @@ class SelfCheck:
             "when an average is swapped in, and training goes on from those (save at the end of a training "
             "batch, as StepCheckpoint does)"
         ]
+
+    def _reshard(self) -> None:
+        """After a validation, FSDP shows gathered weights."""
+        assert self._trainer.strategy.model is not None
+        reshard(self._trainer.strategy.model)
 
     def _has_training_weights(self) -> bool:
         edit = self._edit

@@ -176,10 +176,11 @@ def test_the_validation_that_should_stop_forces_leaves_no_trace():
 
 
 @pytest.mark.parametrize("loader", ["shuffled", "iterable"])
-def test_a_batch_that_an_exception_cut_short_is_trained_again(loader):
+@pytest.mark.parametrize("step", [7, 9])
+def test_a_batch_that_an_exception_cut_short_is_trained_again(loader, step):
     class Breaks(Noisy):
         def training_step(self, batch):
-            if self.global_step == 7:
+            if self.global_step == step:
                 self.net(batch)
                 raise Killed
             return super().training_step(batch)

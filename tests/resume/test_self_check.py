@@ -100,7 +100,7 @@ class ShownBetweenEpochs(pl.Callback):
         self.average = self.kept = None
 
     def on_fit_start(self, trainer, module):
-        self.average = module.net[0].weight.detach().clone() if self.average is None else self.average
+        self.average = module.net[0].weight.detach().clone() if self.average is None else self.average.to(module.device)
         self.on_validation_start(trainer, module)
 
     def on_validation_start(self, trainer, module):
@@ -121,7 +121,7 @@ class ShownBetweenEpochs(pl.Callback):
 
 
 @pytest.mark.parametrize(("count", "hook"), [(7, "on_train_batch_end"), (1, "on_train_epoch_end")])
-def test_an_average_that_is_shown_between_epochs(count, hook):
+def test_an_average_that_is_shown_between_epochs(either_path, count, hook):
     assert_same(*stop_and_resume(lambda: [ShownBetweenEpochs()], count, hook, model=Validated))
 
 
