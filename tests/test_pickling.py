@@ -247,6 +247,50 @@ def test_a_trainer_copies_during_and_after_a_fit_and_the_copy_trains_on(set_up, 
     assert torch.equal(flat_weights(model), weights)
 
 
+class Validating(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("error", self.net(batch[0]).float().square().mean())
+
+
+class InEveryHook(pl.Callback):
+    """Notes the hooks in which the Trainer does not pickle."""
+
+    def __init__(self):
+        self.called = set()
+        self.failures = {}
+
+    def __getattribute__(self, name):
+        if not name.startswith("on_"):
+            return super().__getattribute__(name)
+
+        def try_it(trainer, *args, **kwargs):
+            self.called.add(name)
+            try:
+                through_pickle(trainer)
+            except Exception as error:  # noqa: BLE001 - compared with those of a stock Trainer
+                self.failures[name] = repr(error)
+
+        return try_it
+
+
+def failures_in_every_hook(*callbacks, **options):
+    hooks = InEveryHook()
+    checkpointing = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+    limits = {"max_steps": 3, "val_check_interval": 2, "limit_val_batches": 1, "num_sanity_val_steps": 1}
+    trainer = make_trainer(*callbacks, hooks, enable_checkpointing=checkpointing, **limits, **options)
+    trainer.fit(Validating(), loader(), loader())
+    assert {"on_before_optimizer_step", "on_validation_batch_end", "on_fit_end"} <= hooks.called
+    return hooks.failures
+
+
+def test_a_trainer_pickles_in_every_hook_in_which_a_stock_one_does():
+    stock = failures_in_every_hook(pl.callbacks.ModelCheckpoint(every_n_train_steps=2))
+    kit = [gk.GradKit(clip=gk.AGC(), recover=True), gk.StepCheckpoint(2, background=True), gk.ActivationMonitor()]
+    failures = failures_in_every_hook(*kit, SIDE.build("DelayedCompile"), SIDE.build("TokenWeighting"))
+    failures |= failures_in_every_hook(gk.GradKit(), plugins=[gk.MasterWeightsPrecision(keep_fp32="net.2")])
+    assert {hook: error for hook, error in failures.items() if hook not in stock} == {}
+
+
 class CopiesItself(Net):
     """As an average of the weights or a teacher does."""
 
