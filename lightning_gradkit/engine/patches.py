@@ -1,5 +1,6 @@
 """Changes to one object that last until an ExitStack closes, and that no copy or pickle of it inherits."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,13 +10,25 @@ from typing import Any
 _ABSENT = object()
 
 
+class Inherited:
+    """The class's own method, for one that pickle cannot find because a decorator has changed its name."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner = owner
+        self.name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.owner), self.name)(self.owner, *args, **kwargs)
+
+
 class _Patch:
     """Stands in for a method, and shows its name, signature and attributes."""
 
-    def __init__(self, replacement: Callable, original: Callable, covered: Any) -> None:
+    def __init__(self, replacement: Callable, original: Callable, name: str, covered: Any) -> None:
         update_wrapper(self, original, updated=())
         self.replacement = replacement
         self.original = original
+        self.patched_name = name
         self.covered = covered  # what the owner's __dict__ held before
         self.is_lifted = False
 
@@ -33,14 +46,16 @@ class _Patch:
         return lambda _owner, *args, **kwargs: self(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.covered is _ABSENT and inspect.ismethod(self.original) and self.original.__name__ != self.patched_name:
+            return Inherited, (self.original.__self__, self.patched_name)
         return operator.getitem, ((self.original,), 0)  # the original, with no trace of the kit
 
-    def lift(self, own: dict[str, Any], name: str) -> None:
+    def lift(self, own: dict[str, Any]) -> None:
         """If someone has wrapped this patch since, theirs stays, and this one only passes calls on."""
         self.replacement = self.original
         self.is_lifted = True
-        while isinstance(top := own.get(name), _Patch) and top.is_lifted:
-            _restore(own, name, top.covered)
+        while isinstance(top := own.get(self.patched_name), _Patch) and top.is_lifted:
+            _restore(own, self.patched_name, top.covered)
 
 
 def _restore(own: dict[str, Any], name: str, covered: Any) -> None:
@@ -59,8 +74,8 @@ def shadow(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     covered = own.get(name, _ABSENT)
     original = getattr(owner, name, None)
     if callable(value) and callable(original):
-        value = _Patch(value, original, covered)
-        undo.callback(value.lift, own, name)
+        value = _Patch(value, original, name, covered)
+        undo.callback(value.lift, own)
     else:
         undo.callback(_restore, own, name, covered)
     own[name] = value

@@ -17,6 +17,8 @@ class Counter:
     def plus(self, amount):
         return self.count + amount
 
+    minus = lambda self, amount: self.count - amount  # noqa: E731 - its name is not "minus"
+
 
 def doubled(original, *args):
     return 2 * original(*args)
@@ -33,6 +35,15 @@ def test_a_copy_has_the_original_method_bound_to_itself(duplicate):
         assert (counter.plus(1), twin.plus(1)) == (40, 6)
         assert b"lightning_gradkit" not in pickle.dumps(counter)
         assert list(inspect.signature(counter.plus).parameters) == ["amount"]
+
+
+def test_a_method_under_another_name_pickles_again_and_again():
+    counter = Counter()
+    with ExitStack() as undo:
+        wrap(undo, counter, "minus", doubled)
+        twin = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(counter))))
+    twin.count = 5
+    assert twin.minus(1) == 4
 
 
 @pytest.mark.parametrize("order", itertools.permutations(range(3)))

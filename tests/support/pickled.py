@@ -236,22 +236,25 @@ def plain(state):
 
 
 def state_of(callback):
-    return plain(callback.state_dict())
+    return plain(getattr(callback, "state_for_copy", callback.state_dict)())
 
 
 def _write_side(side, keep):
-    for name in [*side.callback_names(), "CountingClip"]:
-        callback = side.build(name)
-        keep(f"{name}/before", callback, callback.state_dict)
-
-        def keep_during(trainer, name=name, callback=callback):
+    def keep_during(name, value, read_state):
+        def try_it(trainer):
             try:
-                keep(f"{name}/during", callback, callback.state_dict)
-            except (AttributeError, TypeError, pickle.PicklingError) as error:
+                keep(f"{name}/during", value or trainer, read_state)
+            except (AttributeError, TypeError, pickle.PicklingError) as error:  # some did not in release 0.1.0
                 print(f"{name} does not pickle during a fit: {error}")
 
-        side.fit([side.at_step(DURING_STEP, keep_during), callback], side.net(faults=name in MEET_FAULTS))
-        keep(f"{name}/after", callback, callback.state_dict)
+        return side.at_step(DURING_STEP, try_it)
+
+    for name in [*side.callback_names(), "CountingClip"]:
+        callback = side.build(name)
+        read_state = getattr(callback, "state_for_copy", callback.state_dict)
+        keep(f"{name}/before", callback, read_state)
+        side.fit([keep_during(name, callback, read_state), callback], side.net(faults=name in MEET_FAULTS))
+        keep(f"{name}/after", callback, read_state)
 
     for name, plugin in side.plugins().items():
         keep(f"{name}/before", plugin, dict)
@@ -260,11 +263,11 @@ def _write_side(side, keep):
 
     model = side.balanced()
     keep("module/before", model, dict)
-    trainer = side.fit([side.at_step(DURING_STEP, lambda _: keep("module/during", model, _saver(model)))], model)
+    side.fit([keep_during("module", model, _saver(model))], model)
     keep("module/after", model, _saver(model))
 
     callbacks, plugin = side.mixture()
-    trainer = side.fit(callbacks, side.balanced(), plugins=[plugin])
+    trainer = side.fit([*callbacks, keep_during("trainer", None, dict)], side.balanced(), plugins=[plugin])
     keep("callbacks/after", trainer.callbacks, lambda: {each.state_key: each.state_dict() for each in callbacks})
     keep("trainer/after", trainer, dict)
 
