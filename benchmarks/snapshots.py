@@ -13,21 +13,22 @@ import lightning.pytorch as pl
 import lightning_gradkit as gk
 from lightning_gradkit.demo.data import loaders, read_text
 from lightning_gradkit.demo.model import ByteTransformer
-from lightning_gradkit.guards.rollback.snapshots import Snapshots
+from lightning_gradkit.guards.rollback.snapshots import SnapshotStore
 
 
 def measure(width, batch_size, steps):
-    model, take, seconds = ByteTransformer(3e-4, width), Snapshots.take, []
+    model, take, seconds = ByteTransformer(3e-4, width), SnapshotStore._filled, []
 
     def timed(*args):
         started = time.perf_counter()
-        take(*args)
+        snapshot = take(*args)
         seconds.append(time.perf_counter() - started)
+        return snapshot
 
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=gk.recovery_callbacks(), logger=False, **quiet)
     started = time.perf_counter()
-    with patch.object(Snapshots, "take", timed):
+    with patch.object(SnapshotStore, "_filled", timed):
         trainer.fit(model, loaders(read_text(), steps, batch_size=batch_size)[0])
     share, size = sum(seconds) / (time.perf_counter() - started), sum(p.numel() for p in model.parameters())
     print(f"{size:>11,} parameters, batch {batch_size:2}, {steps} steps: {len(seconds):2} snapshots, {share:.1%}")

@@ -165,7 +165,7 @@ class NewDomain(Task):
         return nn.Sequential(nn.Embedding(256, 8), nn.Flatten(), nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 256))
 
     def draw(self, step, size):
-        text = _text()
+        text = text_bytes()
         split = len(text) * 9 // 10
         text = text[split:] if step is None else text[:split]
         tokens = text[torch.randint(len(text) - 5, (size, 1)) + torch.arange(5)].long()
@@ -176,7 +176,7 @@ class NewDomain(Task):
     loss = Digits.loss
 
 
-_text = cache(read_text)
+text_bytes = cache(read_text)
 
 
 class Curriculum(Task):

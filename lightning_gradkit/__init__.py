@@ -42,6 +42,7 @@ _MODULES = {
     "RunRecorder": "records.run_recorder",
     "SpeedMonitor": "monitors.speed_monitor",
     "SpikeGuard": "guards.spike_guard",
+    "UpdateLimit": "guards.update_limit",
     "StepCheckpoint": "resume.step_checkpoint",
     "StepProgressBar": "monitors.step_progress_bar",
     "ValueClip": "clipping.value_clip",
@@ -89,6 +90,7 @@ if _TYPE_CHECKING:
     from .guards.nonfinite_guard import NonFiniteGuard as NonFiniteGuard
     from .guards.rollback.callback import Rollback as Rollback
     from .guards.spike_guard import SpikeGuard as SpikeGuard
+    from .guards.update_limit import UpdateLimit as UpdateLimit
     from .kit import GradKit as GradKit
     from .monitors.data_wait_monitor import DataWaitMonitor as DataWaitMonitor
     from .monitors.device_monitor import DeviceMonitor as DeviceMonitor

@@ -25,6 +25,7 @@ from tests.support.versions import LIGHTNING_REFUSES_THE_OTHER_NAME, WEIGHTS_ONL
 
 NAMES = [name for name in gk.__all__ if isinstance(kind := getattr(gk, name), type) and issubclass(kind, pl.Callback)]
 CHANGE_THE_RUN = {"GradClip", "ValueClip", "ZClip", "AutoClip", "AGC", "AdaGC", "LRSchedule", "TokenWeighting"}
+CHANGE_THE_RUN |= {"UpdateLimit"}
 NOTHING_UNDER_THEIR_KEY = {"DelayedCompile", "DeviceMonitor", "GradKit", "Heartbeat", "ManualGC"}
 NOTHING_UNDER_THEIR_KEY |= {"ActivationMonitor", "DataWaitMonitor", "SpeedMonitor"}
 ARGUMENTS = {
@@ -33,6 +34,7 @@ ARGUMENTS = {
     "ZClip": {"warmup_steps": 3},
     "AdaGC": {"warmup_steps": 3},
     "SpikeGuard": {"warmup_steps": 3},
+    "UpdateLimit": {"max_ratio": 10.0},  # the stored samples were made without it
     "ManualGC": {"warmup_steps": 1},
     "DelayedCompile": {"target": "net", "after_steps": 2, "backend": "eager"},
     "StepCheckpoint": {"every_n_steps": 4},

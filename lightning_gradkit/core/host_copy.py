@@ -29,9 +29,28 @@ def is_writable(tensor: Tensor) -> bool:
     )
 
 
+def _parts(tensor: Tensor) -> dict[str, Tensor]:
+    """The plain tensors behind a subclass, such as the codes and scales of 8-bit state. Empty for any other.
+
+    Such a class may share memory where it is asked to copy, or round again.
+    """
+    values: Any = local_shard(tensor)
+    names = values.__tensor_flatten__()[0] if hasattr(values, "__tensor_flatten__") else ()
+    return {name: getattr(values, name) for name in names}
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """On this rank."""
+    return sum(map(stored_bytes, _parts(tensor).values())) or local_shard(tensor).numel() * tensor.element_size()
+
+
 @torch.no_grad()
 def capture(live: Any, spare: Any = None) -> Any:
     """Copy dicts, lists and tensors (of a DTensor, the local shard), into the memory of ``spare`` where it fits."""
+    if isinstance(live, _Saved):
+        return _Saved(live.values.clone(), live.device)
+    if isinstance(live, Tensor) and (parts := _parts(live)):
+        return capture(parts, spare)
     if isinstance(live, Tensor):
         values = local_shard(live).detach()
         if isinstance(spare, _Saved) and _fits(spare.values, values):
@@ -53,6 +72,10 @@ def restore(saved: Any, live: Any = None) -> Any:
             target.copy_(saved.values)
             return live
         return saved.values.to(saved.device, copy=True)
+    if isinstance(saved, dict) and isinstance(live, Tensor):
+        for name, part in _parts(live).items():
+            restore(saved[name], part)
+        return live
     if isinstance(saved, dict):
         table = live if isinstance(live, dict) else {}
         restored = {key: restore(value, table.get(key)) for key, value in saved.items()}

@@ -6,19 +6,25 @@ from collections.abc import Iterable
 from statistics import median
 from typing import Any
 
+MAD_TO_DEVIATION = 1.4826  # for normal noise
 _LEVEL_SPAN = 25  # short, so that the level follows a falling loss
 _NOISE_SPAN = 128
 _NORM_RATIO = 5.0
 _LOSS_SHARE = 0.1
 _WILD_DEVIATION = 0.6
-_WARMUP_RATIO = 4.0
+_LEAST_MARGIN = 2.0  # over what recurs
+_WIDEST_MARGIN = 20.0
+_NEW_HEIGHT = 3.0  # a spike this far above all earlier ones is of a new kind
+
+Sample = tuple[float, float | None]  # a gradient norm and a loss
 
 
 class _Series:
     """A running median, and how far recent values lay from it."""
 
     def __init__(self, values: Iterable[float] = (), offsets: Iterable[float] = ()) -> None:
-        self.values, self.offsets = deque(values, _LEVEL_SPAN), deque(offsets, _NOISE_SPAN)
+        self.values = deque(values, _LEVEL_SPAN)
+        self.offsets = deque(offsets, _NOISE_SPAN)
         self.level = median(self.values) if self.values else math.nan
 
     def add(self, value: float) -> None:
@@ -30,7 +36,7 @@ class _Series:
     def noise(self, z: float) -> float:
         """``z`` robust standard deviations, and more while few values stand behind the estimate."""
         centre = median(self.offsets)
-        deviation = 1.4826 * median(abs(offset - centre) for offset in self.offsets)
+        deviation = MAD_TO_DEVIATION * median(abs(offset - centre) for offset in self.offsets)
         return z * deviation * (1 + 10 / len(self.offsets))
 
     def recurring(self) -> float:
@@ -44,23 +50,30 @@ class _Series:
         """
         return self.noise(1) > _WILD_DEVIATION
 
-    def log_margin(self, z: float, least: float = 2) -> float:
+    def log_margin(self, z: float, least: float = _LEAST_MARGIN) -> float:
         """For logarithms, whose deviation the tiny values inflate: ``least`` to 20 times what recurs."""
         recurring = max(self.recurring(), 0.0)
-        return min(max(self.noise(z), recurring + math.log(least)), recurring + math.log(20))
+        return min(max(self.noise(z), recurring + math.log(least)), recurring + math.log(_WIDEST_MARGIN))
 
 
 class SpikeDetector:
-    """Judges one optimizer's gradient norms and losses. It takes finite numbers only.
+    """Judges one optimizer's gradient norms and losses, and remembers its spikes. It takes finite numbers only.
 
     A spike has to pass every one of several limits, each of which covers a way in which healthy runs vary.
     """
 
     def __init__(self, z_threshold: float, warmup_steps: int, patience: int) -> None:
-        self.z_threshold, self.warmup_steps, self.patience = z_threshold, warmup_steps, patience
+        self.z_threshold = z_threshold
+        self.warmup_steps = warmup_steps
+        self.patience = patience
+        self.records: list[list[float]] = []  # the greatest heights of any streak's first spike, second spike ...
+        self.restart()
+
+    def restart(self) -> None:
+        """Warm up again."""
         self._series = {name: _Series() for name in ("log_norm", "loss", "log_loss")}
         self._start: dict[str, float] = {}  # where each series stood at the end of warm-up
-        self._recent: deque[tuple[float, float | None, bool]] = deque(maxlen=3 * patience)
+        self.streak: list[Sample] = []
 
     @property
     def usual_norm(self) -> float:
@@ -71,12 +84,12 @@ class SpikeDetector:
         return self._series["loss"].level
 
     @property
-    def highest_loss(self) -> float:
-        return max(self._series["loss"].values, default=math.inf)
+    def is_empty(self) -> bool:
+        return not self._series["log_norm"].values
 
     @property
-    def recent_spikes(self) -> int:
-        return sum(spike for _, _, spike in self._recent)
+    def is_warm(self) -> bool:
+        return bool(self._start)
 
     def is_norm_spike(self, norm: float, slack: float = 1.0) -> bool:
         if norm <= 0 or "log_norm" not in self._start:
@@ -93,7 +106,8 @@ class SpikeDetector:
     def is_loss_spike(self, loss: float | None, slack: float = 1.0) -> bool:
         if loss is None or "loss" not in self._start:
             return False
-        series, logs = self._series["loss"], self._series["log_loss"]
+        series = self._series["loss"]
+        logs = self._series["log_loss"]
         height = (loss - series.level) / slack
         if height <= _LOSS_SHARE * max(abs(series.level), self._start["loss"] - series.level, 1e-6):
             return False
@@ -107,56 +121,60 @@ class SpikeDetector:
             return False
         return math.log(loss / slack) - logs.level > logs.log_margin(self.z_threshold, 1)
 
-    def dwarfs_warmup(self, loss: float | None) -> bool:
-        """Whether it is still warm-up, and this loss is out of all proportion to the earlier ones."""
-        values = self._series["loss"].values
-        if loss is None or "loss" in self._start or len(values) < 3:
-            return False
-        high = max(values)
-        return loss > high + _WARMUP_RATIO * max(abs(high), high - min(values), 1e-6)
+    def note_spike(self, norm: float, loss: float | None, by_norm: bool, by_loss: bool) -> bool:
+        """Return whether it is new: far higher than any earlier spike at its place in a streak."""
+        place = len(self.streak)
+        self.streak.append((norm, loss))
+        record_norm, record_rise = self.records[place] if place < len(self.records) else (0.0, 0.0)
+        is_new_loss = by_loss and self._rise(loss) > _NEW_HEIGHT * record_rise
+        return is_new_loss or (by_norm and norm > _NEW_HEIGHT * record_norm)
 
-    def strict_loss_limit(self) -> float:
-        """A loss clearly above the recent ones, though perhaps no spike."""
-        series = self._series["loss"]
-        if len(series.values) < 3:
-            return math.inf
-        high = max(series.values)
-        return high + max(high - series.level, 0.02 * abs(series.level), 1e-6)
+    def _rise(self, loss: float | None) -> float:
+        return 0.0 if loss is None or math.isnan(self.usual_loss) else loss - self.usual_loss
+
+    def _end_streak(self) -> None:
+        """Only now is it remembered: one that a rollback ends came from the weights, not from the data."""
+        self.records += [[0.0, 0.0] for _ in self.streak[len(self.records) :]]
+        for record, (norm, loss) in zip(self.records, self.streak, strict=False):
+            record[:] = max(record[0], norm), max(record[1], self._rise(loss))
+        self.streak = []
+
+    def take_streak_as_level(self) -> None:
+        streak = self.streak
+        self._end_streak()
+        self._series = {name: _Series() for name in self._series}
+        for norm, loss in streak:
+            self.learn(norm, loss)
+        self._start = {name: value for name, value in self._start.items() if len(self._series[name].offsets) > 1}
 
     def learn(self, norm: float, loss: float | None) -> None:
-        self._recent.append((norm, loss, False))
-        self._add(norm, loss)
-
-    def tolerate(self, norm: float, loss: float | None) -> bool:
-        """Note a spike. After ``patience`` of them close together, take them as the new level and return True."""
-        self._recent.append((norm, loss, True))
-        if self.recent_spikes <= self.patience:
-            return False
-        steps = list(self._recent)
-        first = next(place for place, (_, _, spike) in enumerate(steps) if spike)
-        self._series = {name: _Series() for name in self._series}
-        self._recent.clear()
-        for earlier_norm, earlier_loss, _ in steps[first:]:
-            self._add(earlier_norm, earlier_loss)
-        self._start = {name: value for name, value in self._start.items() if len(self._series[name].offsets) > 1}
-        return True
-
-    def _add(self, norm: float, loss: float | None) -> None:
+        """Take in a step that is no spike."""
+        if self.streak:
+            self._end_streak()
         values = {"log_norm": _logarithm(norm), "loss": loss, "log_loss": _logarithm(loss)}
         for name, value in values.items():
-            if value is not None:
-                (series := self._series[name]).add(value)
-                if name not in self._start and len(series.offsets) + 1 >= min(self.warmup_steps, _NOISE_SPAN):
-                    self._start[name] = sorted(series.values)[len(series.values) * 3 // 4]
+            if value is None:
+                continue
+            series = self._series[name]
+            series.add(value)
+            if name not in self._start and len(series.offsets) + 1 >= min(self.warmup_steps, _NOISE_SPAN):
+                self._start[name] = sorted(series.values)[len(series.values) * 3 // 4]
 
     def state_dict(self) -> dict[str, Any]:
         series = {name: [list(each.values), list(each.offsets)] for name, each in self._series.items()}
-        return {"series": series, "start": dict(self._start), "recent": list(self._recent)}
+        records = [list(heights) for heights in self.records]
+        return {"series": series, "start": dict(self._start), "streak": list(self.streak), "records": records}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._series = {name: _Series(*lists) for name, lists in state["series"].items()}
         self._start = dict(state["start"])
-        self._recent = deque(state["recent"], self._recent.maxlen)
+        self.records = [list(heights) for heights in state.get("records", ())]
+        self.streak = [(norm, loss) for norm, loss in state.get("streak", ())]
+        for norm, loss, is_spike in state.get("recent", ()):  # version 1 listed its latest steps
+            if is_spike:
+                self.streak.append((norm, loss))
+            else:
+                self._end_streak()
 
 
 def _logarithm(value: float | None) -> float | None:

@@ -11,8 +11,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import lightning_gradkit as gk
 from tests.support.faults import RateJump, Ruin, States, adamw
 from tests.support.layouts import Spread
-from tests.support.models import as_loader, make_batches
-from tests.support.trainers import Incidents, make_trainer
+from tests.support.models import Regression, as_loader, make_batches
+from tests.support.trainers import Incidents, fit, make_trainer
 
 
 class Everywhere(Incidents):
@@ -57,17 +57,13 @@ def test_weights_that_go_bad_on_one_rank_return_on_all(two_ranks, layout, factor
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_a_rate_that_jumps_on_one_rank_leads_all_to_the_same_verdicts(two_ranks, layout):
-    class Climbing(Spread):
-        def training_step(self, batch, batch_idx):
-            loss = super().training_step(batch, batch_idx)
-            return 0 * loss + (10.5 if batch_idx > 38 else 10)  # too little for a spike
-
     def check():
-        model, rollback = Climbing(layout, optimizer=adamw), gk.Rollback(every_n_steps=20)
+        model, rollback = Spread(layout, optimizer=adamw), gk.Rollback(every_n_steps=20)
         trainer = make_trainer(rollback, incidents := Everywhere(), RateJump(1), **model.options())
-        trainer.fit(model, as_loader(model.share(make_batches(45))))
-        assert [(incident.kind, incident.step) for incident in incidents.seen] == [("trial", 41)]
-        assert trainer.callback_metrics["grad/skipped"] == 1
+        trainer.fit(model, as_loader(model.share(make_batches(60))))
+        (rollback,) = [incident for incident in incidents.seen if incident.kind == "rollback"]
+        assert "learning rate had jumped" in rollback.message
+        assert (trainer.callback_metrics["rollback/lr_scale"] < 0.01) == (dist.get_rank() == 1)
 
     two_ranks.run(check)
 
@@ -89,6 +85,37 @@ def test_a_checkpoint_in_a_trial_holds_the_way_back_or_says_that_it_does_not(two
                 trainer.fit(model, as_loader(model.share(make_batches(50))), ckpt_path=path)
             weights.append(model.final_weights)
         assert torch.equal(*weights) == (layout == "ddp")
+
+    two_ranks.run(check)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_the_update_limit_lowers_the_rate_alike_on_all_ranks_and_as_on_one(two_ranks, layout):
+    too_high = partial(torch.optim.AdamW, lr=0.3)
+
+    def check():
+        model = Spread(layout, optimizer=too_high)
+        trainer = make_trainer(gk.UpdateLimit(), **model.options())
+        trainer.fit(model, as_loader(model.share(make_batches(8))))
+        return trainer.callback_metrics["update_limit/lr_scale"].item()
+
+    first, second = two_ranks.run(check)
+    alone, _ = fit(Regression(optimizer=too_high), make_batches(8), gk.UpdateLimit())
+    assert first == second == pytest.approx(alone.callback_metrics["update_limit/lr_scale"].item(), rel=1e-3)
+    assert first < 0.2
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_probes_inside_an_accumulation_leave_no_trace_on_ranks(two_ranks, layout):
+    def check():
+        weights = []
+        for callbacks in ([], [gk.Rollback(warmup_steps=5)]):
+            model = Spread(layout, optimizer=adamw)
+            trainer = make_trainer(*callbacks, incidents := Everywhere(), accumulate_grad_batches=2, **model.options())
+            trainer.fit(model, as_loader(model.share(make_batches(40, dict.fromkeys(range(20, 40), 50.0)))))
+            weights.append(model.final_weights)
+        assert [incident.kind for incident in incidents.seen] == ["trial"]
+        assert torch.equal(*weights)
 
     two_ranks.run(check)
 

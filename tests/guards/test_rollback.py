@@ -59,7 +59,7 @@ def test_bad_data_is_tried_and_changes_nothing(length, precision):
     batches = make_batches(85, dict.fromkeys(range(60, 60 + length), 500.0))
     _, incidents = fit(model, batches, *gk.recovery_callbacks(), states, plugins=PLUGINS[precision]())
     assert set(kinds(incidents)) == {"spike", "trial"}
-    torch.testing.assert_close(states.after[incidents[-1].step], states.after[59], rtol=0, atol=0)
+    torch.testing.assert_close(states.after[59 + length], states.after[59], rtol=0, atol=0)
     assert incidents[-1].step <= 60 + length
 
 
@@ -176,14 +176,14 @@ def test_an_exception_during_a_trial_leaves_the_current_weights():
             return batch_loss(self.net, batch) if batch_idx < 62 else 1 / 0
 
     model, states = Failing(optimizer=adamw), States()
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError), pytest.warns(RuntimeWarning, match="could not run training_step"):
         fit(model, make_batches(70, {60: 500.0, 61: 500.0}), *gk.recovery_callbacks(), states)
     torch.testing.assert_close(list(model.state_dict().values()), states.after[59]["weights"], rtol=0, atol=0)
 
 
-def test_the_size_is_stated_and_checked_and_frozen_parts_can_be_left_out(monkeypatch, caplog):
+def test_the_size_is_stated_and_checked_and_constant_buffers_can_be_left_out(monkeypatch, caplog):
     model = Regression(optimizer=adamw)
-    model.frozen = nn.Embedding(2**10, 2**10).requires_grad_(False)
+    model.register_buffer("table", torch.zeros(2**10, 2**10))
     with caplog.at_level(logging.INFO):
         monkeypatch.setattr(logging.getLogger("lightning"), "propagate", True)
         monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
@@ -192,7 +192,7 @@ def test_the_size_is_stated_and_checked_and_frozen_parts_can_be_left_out(monkeyp
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**20))
     with pytest.raises(RuntimeError, match=r"needs 12.0 MiB of host memory.*exclude"):
         fit(model, make_batches(1), gk.Rollback())
-    fit(model, make_batches(1), gk.Rollback(exclude="frozen"))
+    fit(model, make_batches(1), gk.Rollback(exclude="table"))
 
 
 def test_costly_snapshots_are_spread_out(monkeypatch):

@@ -24,7 +24,7 @@ def high_rate(start, factor):
 
 
 def test_a_jump_of_the_rate_in_warm_up_is_undone():
-    model = Scheduled(high_rate(8, 300))
+    model = Scheduled(high_rate(8, 3000))
     _, incidents = fit(model, make_batches(33, size=64), gk.GradClip(), *gk.recovery_callbacks())
     (rollback,) = [incident for incident in incidents if incident.kind == "rollback"]
     assert rollback.details["to_step"] == 0
@@ -37,11 +37,11 @@ def test_after_a_jump_of_the_rate_a_loss_that_only_climbs_is_enough():
         """Each step takes its rate off the probe, and the loss grows as that falls."""
 
         def training_step(self, batch, batch_idx):
-            return self.probe - self.probe.detach() + 10 - 0.01 * min(0, self.probe.item() + 2)
+            return self.probe - self.probe.detach() + 10 - 0.2 * min(0, self.probe.item() + 2)
 
     model = Climbing(high_rate(40, 100))
-    _, incidents = fit(model, make_batches(70), *gk.recovery_callbacks())
-    assert kinds(incidents) == ["trial", "trial", "rollback", "lr_change"]
+    _, incidents = fit(model, make_batches(70), gk.Rollback())
+    assert kinds(incidents) == ["trial", "rollback", "lr_change"]
     assert model.probe > -2
 
 
@@ -55,14 +55,14 @@ def test_weights_that_are_ruined_in_warm_up_return_to_the_start():
     assert [incident.details["to_step"] for incident in incidents if incident.kind == "rollback"] == [0]
 
 
-def test_weights_that_show_only_in_the_norm_return_too():
-    class Steep(Regression):
+def test_weights_that_show_only_in_non_finite_gradients_return_too():
+    class Singular(Regression):
         def training_step(self, batch, batch_idx):
-            loss = batch_loss(self.net, batch)
-            return loss - loss.detach() + 1
+            size = self.net[0].weight.abs().sum()
+            return batch_loss(self.net, batch).clamp(max=3) + (size * (size < 100)).sqrt() * 0.001
 
     states = States()
-    _, incidents = fit(Steep(optimizer=adamw), make_batches(50), *gk.recovery_callbacks(), states, Ruin(38))
+    _, incidents = fit(Singular(optimizer=adamw), make_batches(62), *gk.recovery_callbacks(), states, Ruin(38))
     states.assert_returned(incidents)
 
 
@@ -146,9 +146,10 @@ def test_an_optimizer_that_stops_in_a_trial_does_not_hold_up_the_other():
             super().manual_backward(loss * (1e4 if second else 1))
 
     states = States()
-    _, incidents = fit(Phases(optimizer=adamw), make_batches(70), *gk.recovery_callbacks(), states)
-    assert "given up" in incidents[-1].message
-    assert not torch.equal(states.after[68]["weights"][0], states.after[69]["weights"][0])
+    _, incidents = fit(Phases(optimizer=adamw), make_batches(110), *gk.recovery_callbacks(), states, Ruin(95))
+    assert not torch.equal(states.after[42]["weights"][0], states.after[43]["weights"][0])
+    (rollback,) = [incident for incident in incidents if incident.kind == "rollback"]
+    assert rollback.details["to_step"] > 66
 
 
 def test_a_run_that_ends_in_a_trial_says_so():

@@ -72,7 +72,63 @@ def test_a_lasting_change_becomes_the_level_and_the_guard_stays_awake():
 
 def test_a_new_kind_of_batch_among_the_old_is_accepted_too():
     norms = [norm * (20 if place > 40 and place % 2 else 1) for place, norm in enumerate(noisy(200))]
-    assert len(skipped(GivenNorms(), norms)[0]) == 25
+    assert skipped(GivenNorms(), norms)[0] == [41]
+
+
+@given(st.integers(0, 1000), st.integers(2, 400), st.integers(1, 20), st.floats(1, 6))
+def test_a_recurring_kind_of_batch_loses_its_first_streak_at_the_most(seed, gap, length, exponent):
+    detector = SpikeDetector(6.0, 25, 25)
+    refused = []
+    for occurrence in range(4):
+        for norm in noisy(gap + 30 * (not occurrence), seed=seed + occurrence):
+            detector.learn(norm, None)
+        for norm in noisy(length, 10**exponent, 10 ** (exponent - 1), seed + occurrence):
+            assert detector.is_norm_spike(norm)
+            refused += [occurrence] * detector.note_spike(norm, None, by_norm=True, by_loss=False)
+    assert refused == [0] * length
+
+
+def test_a_single_spike_does_not_blind_it_to_a_streak_or_a_higher_one():
+    norms = noisy(90)
+    norms[30] = norms[40] = 100.0
+    norms[50:54] = [50.0] * 4
+    norms[70] = 1000.0
+    assert skipped(GivenNorms(), norms)[0] == [30, 51, 52, 53, 70]
+
+
+def test_beside_a_clipper_a_single_moderate_spike_is_taken():
+    norms = noisy(60)
+    norms[30] = 10.0
+    norms[45] = 1000.0
+    assert skipped(GivenNorms(), norms, gk.GradClip(), gk.SpikeGuard())[0] == [45]
+
+
+class LateLoss(Regression):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (batch_idx >= 40)
+
+
+class LateHead(Regression):
+    def __init__(self):
+        super().__init__(optimizer=torch.optim.AdamW)
+        self.head = torch.nn.Linear(3, 1)
+
+    def training_step(self, batch, batch_idx):
+        late = (self.head(self.net(batch[0])) - 5).square().mean()
+        return super().training_step(batch, batch_idx) + 100 * (batch_idx >= 40) * late
+
+
+class LateOpponent(TwoOptimizers):
+    def manual_backward(self, loss):
+        before, after = (0, 1) if self.trainer.global_step % 2 else (1, 100)
+        super().manual_backward(loss * (after if self.trainer.fit_loop.batch_idx >= 40 else before))
+
+
+@pytest.mark.parametrize("kind", [LateLoss, LateHead, LateOpponent])
+def test_a_loss_that_is_switched_on_costs_no_step(kind):
+    model = kind() if kind is LateHead else kind(optimizer=torch.optim.AdamW)
+    _, incidents = fit(model, make_batches(75), *gk.recovery_callbacks())
+    assert {incident.kind for incident in incidents} <= {"trial"}
 
 
 @pytest.mark.parametrize("guards", [[gk.SpikeGuard], [gk.Rollback], [gk.Rollback, gk.SpikeGuard, gk.NonFiniteGuard]])

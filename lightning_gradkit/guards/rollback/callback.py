@@ -1,41 +1,46 @@
 """Returning to good weights when the current ones have gone bad."""
 
-import math
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from ...core import arguments
-from ...engine import checkpoint_files
+from ...engine import checkpoint_files, compat
 from ...engine.framework import pl
+from ...engine.gradient_callback import steps_of_batch
 from ...engine.member import Metrics
-from ...engine.paths import absolute, run_directory
+from ...engine.paths import checked_dirpath, join, run_directory
 from ...engine.step import StepRecord
-from .brake import Brake
-from .examiner import Examiner
-from .trial import Trial
+from ..guard import Guard
+from ..rates import RateLimiter
+from . import messages, migration
+from .pacing import Pacing, Rate
+from .rule import Cause, Win
+from .supervisor import Supervisor
 
-_FORGIVEN_AFTER = 4  # recoveries' worth of healthy steps
 
+class Rollback(Guard):
+    """When a snapshot does clearly better than the current weights on the same batches, go back to it.
 
-class Rollback(Examiner):
-    """When the weights have gone bad, restore a recent snapshot and go on at a lowered learning rate.
-
-    After two steps in a row with a loss or norm far above the recent ones, or with non-finite gradients, it tries
-    a snapshot on the next batches. If that does no better, the data is at fault and nothing is restored. After a
-    jump in the learning rate, a smaller rise of the loss is enough. The step count, the data and the schedulers
-    never go back. Logs ``rollback/count`` and ``rollback/lr_scale``.
+    It compares only while the loss is high, by calling ``training_step`` again without an update. Unless odd data
+    was at fault, the learning rate is then lowered for a while, and for good if the weights go bad again. The step
+    count, the data and the schedulers never go back. Logs ``rollback/count`` and ``rollback/lr_scale``.
 
     Args:
         every_n_steps: Healthy steps between two snapshots. By default 25, or as many as keep their cost at 2%.
-        max_retries: The most rollbacks with no long healthy stretch between them. At the next fault it saves
-            the last good state as a checkpoint and raises a RuntimeError.
-        lr_factor: The factor on the learning rate after a rollback. Each retry applies it again.
-        recovery_steps: The healthy steps over which the rate returns.
-        exclude: Names or patterns of frozen modules, parameters and buffers that need no snapshot.
+        max_retries: The most rollbacks in a row that lower the rate. If the loss then blows up again before there
+            is a newer snapshot, it saves the last good state as a checkpoint and raises a RuntimeError.
+        lr_factor: The factor on the learning rate after a rollback. Each retry applies it again, for good.
+        recovery_steps: The steps over which the rate returns.
+        exclude: Names or patterns of constant buffers that need no snapshot. Frozen parameters need none anyway.
         dirpath: Where the last good checkpoint goes. The Trainer's log directory by default.
         z_threshold, warmup_steps, patience: As for ``SpikeGuard``.
     """
+
+    state_version = 2
+    needs_mean_loss = True
+    nonfinite_rank = 2
 
     def __init__(
         self,
@@ -54,118 +59,207 @@ class Rollback(Examiner):
         rank_local: str | Sequence[str] | None = None,
         joint: bool = False,
     ) -> None:
-        super().__init__(z_threshold, warmup_steps, patience, optimizers, log_every_n_steps, rank_local)
-        self.joint = arguments.flag("joint", joint)
+        super().__init__(optimizers, log_every_n_steps, rank_local, joint=joint)
         self.every_n_steps = None if every_n_steps is None else arguments.integer("every_n_steps", every_n_steps)
         self.max_retries = arguments.integer("max_retries", max_retries, at_least=0)
         self.lr_factor = arguments.number("lr_factor", lr_factor, above=0, at_most=1)
         self.recovery_steps = arguments.integer("recovery_steps", recovery_steps)
         self.exclude = arguments.patterns("exclude", exclude)
-        self.dirpath = None if dirpath is None else absolute(dirpath)
+        self.dirpath = checked_dirpath(dirpath)
+        self.z_threshold = arguments.number("z_threshold", z_threshold, above=0)
+        self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=3)
+        self.patience = arguments.integer("patience", patience, at_least=2, at_most=10_000)
         self.reset()
 
     def reset(self) -> None:
         super().reset()
-        self._brakes: dict[int, Brake] = {}
-        self._count = self._retries = self._healthy_since = 0
+        self._rate_limiter = RateLimiter()
+        self._pacing = Pacing(self._rate_limiter, self.lr_factor, self.recovery_steps)
+        self._supervisor = self._new_supervisor()
+        self._count = 0
         self._scales = [0.0, 0]  # the window's sum and count
+        self._is_held = False  # under a ceiling, after the dip
+        self._is_resumed = False
 
-    def _brake(self, index: int) -> Brake:
-        if index not in self._brakes:
-            self._brakes[index] = Brake(self.recovery_steps)
-        return self._brakes[index]
+    def _new_supervisor(self) -> Supervisor:
+        return Supervisor(self._pacing, self.every_n_steps, self.z_threshold, self.warmup_steps, self.patience)
+
+    def _covered(self, trainer: pl.Trainer) -> list[int]:
+        return list(filter(self.covers, range(len(trainer.optimizers))))
 
     def scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
-        return self._brake(index).scheduled(group)
+        return self._rate_limiter.scheduled_rate(index, group)
 
     def rate_in_effect(self, step: StepRecord) -> float:
-        return max(self._brake(step.optimizer_index).rates(step.optimizer))
+        return max(max(self._rate_limiter.rates_in_effect(step.trainer, index)) for index in step.optimizer_indices)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        for index, brake in self._brakes.items():
-            brake.attach(trainer.optimizers[index])
+        self._rate_limiter.attach(trainer, self.undo)
+        if not self._supervisor.is_open:
+            if not self._is_resumed:  # between two fits, the user may have changed the weights on purpose
+                self._supervisor = self._new_supervisor()
+            self._supervisor.open(trainer, self._covered(trainer), self.exclude)
+        self._supervisor.before_batch()
 
     def observe(self, step: StepRecord) -> None:
-        super().observe(step)
-        index, brake = step.optimizer_index, self._brake(step.optimizer_index)
-        self._scales = [self._scales[0] + brake.scale(step.optimizer), self._scales[1] + 1]
-        if brake.note_step(step.optimizer, self.is_healthy(step)):
-            self.loss_limits[index] = self.detector(index).strict_loss_limit()
-        elif not brake.doubt:
-            self.loss_limits.pop(index, None)
+        self._supervisor.before_update()
+        scale = min(self._rate_limiter.scale(step.trainer, index) for index in step.optimizer_indices)
+        self._scales = [self._scales[0] + scale, self._scales[1] + 1]
 
-    def after_healthy_batch(self, steps: list[StepRecord]) -> None:
-        self._healthy_since += 1
-        for step in steps:
-            brake = self._brake(step.optimizer_index)
-            if brake.advance():
-                self._report_rate(step, step.optimizer_index, "The learning rate follows its schedule again.")
-            elif brake.holds and brake.progress == self.recovery_steps:
-                message = "The scheduled learning rate is still far too high, so it is held at the last that worked."
-                self._report_rate(step, step.optimizer_index, message)
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        super().after_batch(trainer, outputs, batch, batch_idx)
+        steps = [step for step in steps_of_batch(trainer) if step.measured and self.covers(step.optimizer_index)]
+        self._supervisor.after_batch(has_stepped=bool(steps_of_batch(trainer)))
+        if not (steps and self._supervisor.is_open):
+            return
+        for step in {step.optimizer_index: step for step in steps if step.healthy}.values():
+            self._recover(step)
+        step = next((each for each in steps if each.optimizer_index == self._supervisor.rule.now.suspect), steps[0])
+        win = self._supervisor.judge(steps)
+        if self._supervisor.take_news():
+            message = "The loss is high, so these batches are also run with earlier weights, which changes nothing."
+            self.flag(step, "trial", message, None, quiet=True)
+        if win is None:
+            self._supervisor.go_on(steps)
+        else:
+            self._act(step, win)
+
+    def _act(self, step: StepRecord, win: Win) -> None:
+        trainer = step.trainer
+        rule = self._supervisor.rule
+        now = compat.logger_step(trainer)
+        to_step = win.snapshot.step
+        rate = self._pacing.rate_since(trainer, self._covered(trainer), win.snapshot)
+        is_burst = win.cause is Cause.BURST and rate is not Rate.ASTRAY
+        has_no_retry = not is_burst and self._pacing.next_retry(now) > self.max_retries
+        is_tolerable = not (win.has_blown_up or is_burst) and (has_no_retry or rate is Rate.RISEN)
+        if is_tolerable or (rate is not Rate.ASTRAY and rule.may_be_by_design(win, now)):
+            self._supervisor.keep_current_weights()
+            return
+        if self._is_resumed and self._supervisor.store.is_timed:
+            warnings.warn(messages.TIMED, RuntimeWarning, stacklevel=2)
+        self._supervisor.return_to(win.snapshot)
+        self._count += 1
+        finding = messages.finding(win, rate)
+        if is_burst:
+            rule.now.bursts += 1
+            self.flag(step, "rollback", f"{finding} {messages.after_burst(to_step)}", None, to_step=to_step)
+        elif has_no_retry and (to_step == self._pacing.record.last_to_step or not self.max_retries):
+            self._give_up(step, finding, to_step)
+        else:
+            self._pacing.count(now, to_step)
+            rule.now.declines += win.cause is Cause.DECLINE and rate is not Rate.ASTRAY
+            self._lower_rates(step, win, rate, finding)
+
+    def _lower_rates(self, step: StepRecord, win: Win, rate: Rate, finding: str) -> None:
+        trainer = step.trainer
+        to_step = win.snapshot.step
+        indices = self._covered(trainer)
+        for_good = self._pacing.record.retries > 1 or win.cause is Cause.DECLINE
+        at_the_fault = self.rate_in_effect(step)
+        for index in indices:
+            self._pacing.lower(trainer, index, rate, for_good)
+        lasting = max(self._rate_limiter.lasting_rates(trainer, step.optimizer_index))
+        action = messages.action(to_step, lasting, for_good or rate is Rate.ASTRAY, self.recovery_steps)
+        self.flag(step, "rollback", f"{finding} {action}", None, to_step=to_step, lr=at_the_fault)
+        self._is_held = False
+        for index in indices:
+            scale = self._rate_limiter.scale(trainer, index)
+            self._report_rate(step, index, f"The learning rate is lowered to {scale:.3g} times the scheduled one.")
+
+    def _recover(self, step: StepRecord) -> None:
+        for index in filter(self._rate_limiter.is_on, step.optimizer_indices):
+            dip_has_ended = self._rate_limiter.limits[index].recover()
+            if not (dip_has_ended or self._is_held):
+                continue
+            self._is_held = self._rate_limiter.scale(step.trainer, index) < 1
+            if not self._is_held:
+                self._report_rate(step, index, "The learning rate follows its schedule again.")
+            elif dip_has_ended:
+                self._report_rate(step, index, "The scheduled learning rate is too high, so it is held below that.")
 
     def _report_rate(self, step: StepRecord, index: int, message: str) -> None:
         # No collective, as in flag(): a scheduler may give the ranks different rates.
-        brake, optimizer = self._brake(index), step.trainer.optimizers[index]
-        own = {"optimizer": index, "lr": max(brake.rates(optimizer)), "lr_scale": brake.scale(optimizer)}
-        details: dict[str, Any] = self.describe(step) | own
-        self.report(step.trainer, "lr_change", message, **details)
-
-    def roll_back(self, step: StepRecord, trial: Trial, to_step: int) -> None:
         trainer = step.trainer
-        forgiven = self._healthy_since >= _FORGIVEN_AFTER * self.recovery_steps
-        self._retries, self._healthy_since = 1 if forgiven else self._retries + 1, 0
-        self._count += 1
-        now = f"a loss of {trial.bad_loss:.3g}" if math.isfinite(trial.bad_loss) else "non-finite gradients"
-        now = "far larger gradients" if trial.by_norm else now
-        message = f"The weights had gone bad: they gave {now} where those of step {to_step} did well. "
-        if any(brake.doubt for brake in self._brakes.values()):
-            message += "The learning rate had jumped shortly before. "
-        if self._retries > self.max_retries:
-            self._give_up(step, message, to_step)
-        self.flag(step, "rollback", f"{message}Training goes on from the good weights.", None, to_step=to_step)
-        for index in filter(self.covers, range(len(trainer.optimizers))):
-            self._brake(index).apply(self.lr_factor**self._retries)
-            scale = self._brake(index).scale(trainer.optimizers[index])
-            message = f"The learning rate is lowered to {scale:.3g} times the scheduled one, and then recovers."
-            self._report_rate(step, index, message)
+        details = self.describe(step)
+        details["optimizer"] = index
+        details["lr"] = max(self._rate_limiter.rates_in_effect(trainer, index))
+        details["lr_scale"] = self._rate_limiter.scale(trainer, index)
+        self.report(trainer, "lr_change", message, quiet=True, **details)
 
-    def _give_up(self, step: StepRecord, message: str, to_step: int) -> None:
-        trainer, self._retries = step.trainer, 0
-        for brake in self._brakes.values():
-            brake.detach()
-        self._brakes = {}  # whoever resumes chooses the rate afresh
-        path = f"{self.dirpath or trainer.strategy.broadcast(run_directory(trainer))}/last_good_step{to_step}.ckpt"
+    def _give_up(self, step: StepRecord, finding: str, to_step: int) -> None:
+        trainer = step.trainer
+        self._pacing.record.retries = 0
+        self._rate_limiter.limits.clear()  # whoever resumes chooses the rate afresh
+        path = join(self.dirpath or trainer.strategy.broadcast(run_directory(trainer)), f"last_good_step{to_step}.ckpt")
         written = checkpoint_files.save(trainer, path)
-        saved = f"It is saved in {path}." if written else "It could not be saved, but the model holds it."
-        message += (
-            f"Rollback has used its {self.max_retries} retries, so training stops at the last good state. {saved} "
-            "Lower the learning rate or mend what the incidents name, and resume from there."
-        )
+        message = f"{finding} {messages.stop(self.max_retries, path if written else None)}"
         self.flag(step, "rollback", message, None, to_step=to_step, stopped=True)
         raise RuntimeError(message)
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        (total, count), self._scales = self._scales, [0.0, 0]
+        total, count = self._scales
+        self._scales = [0.0, 0]
         own = {"rollback/count": self._count, "rollback/lr_scale": total / count} if count else {}
         return {**super().collect(trainer, across_ranks), **own}
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._supervisor.is_undecided:
+            warnings.warn(messages.UNDECIDED, RuntimeWarning, stacklevel=2)
+
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         super().release(trainer, exception)
-        for brake in self._brakes.values():
-            brake.detach()
+        self._supervisor.close()
+        self._is_resumed = False
+
+    def save_statistics(self) -> Any:
+        histories = {index: history.state_dict() for index, history in self._supervisor.histories.items()}
+        return {**super().save_statistics(), "histories": histories}
+
+    def load_statistics(self, statistics: Any) -> None:
+        super().load_statistics(statistics)
+        if "histories" in statistics:
+            histories = statistics["histories"]
+        else:
+            histories = migration.histories_from_version_1(statistics, self.z_threshold, self.warmup_steps)
+        self._supervisor.histories.clear()
+        for index, history in histories.items():
+            self._supervisor.history(index).load_state_dict(history)
 
     def save_state(self) -> dict[str, Any]:
-        brakes = {index: brake.state_dict() for index, brake in self._brakes.items()}
-        counts = {"count": self._count, "retries": self._retries, "healthy_since": self._healthy_since}
-        return {**super().save_state(), **counts, "brakes": brakes, "scales": list(self._scales)}
+        return {
+            **super().save_state(),
+            **self._supervisor.state_dict(),
+            "count": self._count,
+            "scales": list(self._scales),
+            "is_held": self._is_held,
+            "pacing": self._pacing.state_dict(),
+            "limits": self._rate_limiter.state_dict(),
+        }
+
+    def save_rank_state(self) -> list[float | None]:
+        return list(self._supervisor.prober.losses)
+
+    def load_rank_state(self, state: list[float | None]) -> None:
+        self._supervisor.prober.losses = list(state)
+
+    def state_for_copy(self) -> dict[str, Any]:
+        """A callback among the hyperparameters is stored in every checkpoint, so a copy gets no snapshots."""
+        fresh = self._new_supervisor().state_dict()
+        return self.state_dict() | fresh
 
     def load_state(self, state: dict[str, Any]) -> None:
+        if state["version"] == 1:
+            state = migration.from_version_1(state, self.recovery_steps)
+        self._supervisor = self._new_supervisor()
         super().load_state(state)
-        self._count, self._retries, self._healthy_since = state["count"], state["retries"], state["healthy_since"]
-        self._scales, self._brakes = list(state["scales"]), {}
-        for index, brake in state["brakes"].items():
-            self._brake(index).load_state_dict(brake)
+        self._supervisor.load_state_dict(state)
+        self._count = state["count"]
+        self._scales = list(state["scales"])
+        self._is_held = state["is_held"]
+        self._is_resumed = True
+        self._pacing.load_state_dict(state["pacing"])
+        self._rate_limiter.load_state_dict(state["limits"])

@@ -1,46 +1,60 @@
 """Everything that a rollback returns together, as this rank holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from ...core.compat import local_shard, reshard
-from ...core.host_copy import capture, restore
+from ...core.host_copy import capture, restore, stored_bytes
 from ...core.names import check_patterns, matches, without_wrappers
 from ...core.optimizers import parameters_of
 from ...engine.callback import KitCallback
 from ...engine.coordinator import callbacks_of, members_of
 from ...engine.framework import pl
 from ...engine.gradient_callback import pass_of
+from .optimizer_state import OptimizerStates, own_masters
 
-# Schedulers own these, and go on counting. The other entries of a group may be an optimizer's running state.
-_SCHEDULED = ("params", "lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay")
+_FINGERPRINT_ENTRIES = 16
 
 
 class TrainingState:
-    """Weights, their averages, buffers, masters, optimizer state, loss scale and the kit's statistics."""
+    """Weights, their averages, buffers, masters, optimizer state, loss scale and the kit's statistics.
+
+    Parameters that are frozen or in no optimizer are left out until they are trained, or are seen to change, as a
+    teacher's or a target network's do.
+    """
 
     def __init__(self, trainer: pl.Trainer, optimizers: Sequence[Optimizer], exclude: Sequence[str]) -> None:
-        self.trainer, self.optimizers, self.exclude = trainer, optimizers, exclude
+        self.trainer = trainer
+        self.optimizers = OptimizerStates(optimizers)
+        self.exclude = exclude
         assert trainer.strategy.model is not None
         self._wrapped: nn.Module = trainer.strategy.model
-        check_patterns("exclude", exclude, [without_wrappers(name) for name in self._named_tensors()])
-        shared = pass_of(trainer)
-        spread = any(shared.layout(trainer, index).spread for index in range(len(trainer.optimizers)))
-        self.is_whole = not spread and self._stepping() == list(optimizers)  # on every rank, as under plain DDP
+        named = self._named_tensors()
+        check_patterns("exclude", exclude, list(named))
+        spread = any(pass_of(trainer).layout(trainer, index).spread for index in range(len(trainer.optimizers)))
+        self.is_whole = not spread and not self.optimizers.are_sharded  # on every rank, as under plain DDP
+        own = set(map(id, trainer.lightning_module.parameters()))
+        optimized = {id(p) for optimizer in trainer.optimizers for p in parameters_of(optimizer)}
+        idle = own - optimized
+        parameters = {name: p for name, p in named.items() if isinstance(p, nn.Parameter)}
+        self._frozen: dict[str, Tensor] = {n: p for n, p in parameters.items() if not p.requires_grad or id(p) in idle}
+        self._dtypes = {name: parameter.dtype for name, parameter in self._frozen.items()}
+        self._fingerprints: dict[str, Tensor] = {}
 
     def _named_tensors(self) -> dict[str, Tensor]:
         reshard(self._wrapped)
-        module = self.trainer.lightning_module
-        modules: dict[str, nn.Module] = {"": module}
+        modules: dict[str, nn.Module] = {"": self.trainer.lightning_module}
         for callback in callbacks_of(self.trainer, pl.Callback):  # WeightAveraging, for one
             averages = {name: each for name, each in vars(callback).items() if isinstance(each, AveragedModel)}
             modules |= {f"{callback.state_key}.{name}": average for name, average in averages.items()}
         return {
-            name: tensor
+            without_wrappers(name): tensor
             for prefix, each in modules.items()
             for name, tensor in (*each.named_parameters(prefix), *each.named_buffers(prefix))
         }
@@ -49,94 +63,134 @@ class TrainingState:
     def is_lazy(self) -> bool:
         return any(map(nn.parameter.is_lazy, self._named_tensors().values()))
 
-    def _weights(self, plugin_state: dict[str, Any]) -> dict[Any, Tensor]:
-        """What a forward pass reads, and the masters behind it."""
-        ours = {id(p) for optimizer in self.optimizers for p in parameters_of(optimizer)}
-        others = {id(p) for optimizer in self.trainer.optimizers for p in parameters_of(optimizer)} - ours
-        named = {without_wrappers(name): tensor for name, tensor in self._named_tensors().items()}
-        weights: dict[Any, Tensor] = {
-            name: tensor
-            for name, tensor in named.items()
-            if (id(tensor) in ours and tensor.requires_grad)
-            or not (id(tensor) in others or matches(name, self.exclude))
-        }
-        masters = plugin_state.get("masters", {})
-        weights |= {(name, "master"): master for name, master in masters.items() if name in weights}
+    @property
+    def may_grow(self) -> bool:
+        return bool(self._frozen)
+
+    def _parameters(self) -> dict[int, Tensor]:
+        return {id(p): p for optimizer in self.optimizers.outer for p in parameters_of(optimizer)}
+
+    def _inputs(self) -> dict[Any, Tensor]:
+        """What a forward pass reads, as far as it can change."""
+        ours = self._parameters()
+        others = {id(p) for optimizer in self.trainer.optimizers for p in parameters_of(optimizer)} - ours.keys()
+        named = self._named_tensors()
+        inputs: dict[Any, Tensor] = {}
+        for name, tensor in named.items():
+            is_trained = id(tensor) in ours and tensor.requires_grad
+            if name not in self._frozen and (is_trained or not (id(tensor) in others or matches(name, self.exclude))):
+                inputs[name] = tensor
         listed = set(map(id, named.values()))
-        for index, optimizer in enumerate(self.optimizers):
+        for index, optimizer in enumerate(self.optimizers.outer):
             unlisted = [p for p in parameters_of(optimizer) if id(p) not in listed]
-            weights |= {(index, place): p for place, p in enumerate(unlisted + _own_masters(optimizer))}
+            inputs |= {(index, place): p for place, p in enumerate(unlisted + own_masters(optimizer))}
+        return inputs
+
+    def _weights(self) -> dict[Any, Tensor]:
+        """The inputs, and the masters behind them."""
+        masters = self.trainer.precision_plugin.state_dict().get("masters", {})
+        inputs = self._inputs()
+        return inputs | {(name, "master"): master for name, master in masters.items() if name in inputs}
+
+    def take_in_thawed(self) -> dict[Any, Tensor]:
+        """The parameters that are about to get their first update."""
+        awake = {name: parameter for name, parameter in self._frozen.items() if parameter.requires_grad}
+        ours = self._parameters() if awake else {}
+        return self._take_in([name for name, parameter in awake.items() if id(parameter) in ours])
+
+    @torch.no_grad()
+    def take_in_changed(self) -> dict[Any, Tensor]:
+        """The frozen parameters that have changed since the last call."""
+        if not self._frozen:
+            return {}
+        reshard(self._wrapped)
+        samples = {name: _sample(p) for name, p in self._frozen.items() if not matches(name, self.exclude)}
+        earlier = self._fingerprints
+        self._fingerprints = _on_host({name: sample for name, sample in samples.items() if sample is not None})
+        pairs = [(name, now, earlier[name]) for name, now in self._fingerprints.items() if name in earlier]
+        return self._take_in([name for name, now, then in pairs if not torch.equal(now, then)])
+
+    def _take_in(self, names: list[str]) -> dict[Any, Tensor]:
+        weights: dict[Any, Tensor] = {}
+        for name in names:
+            weights[name] = self._frozen.pop(name)
+            if weights[name].dtype != self._dtypes[name]:  # during a step, it shows its master
+                weights[name, "master"] = weights[name]
+                weights[name] = weights[name].detach().to(self._dtypes[name])
         return weights
 
+    def follow(self, weights: dict[Any, Any]) -> None:
+        """Go on saving whatever a stored snapshot holds."""
+        self._frozen = {name: parameter for name, parameter in self._frozen.items() if name not in weights}
+
     def capture_weights(self, spare: Any = None) -> Any:
-        return capture(self._weights(self.trainer.precision_plugin.state_dict()), spare)
+        return capture(self._weights(), spare)
 
     def restore_weights(self, saved: Any) -> None:
-        live = self._weights(self.trainer.precision_plugin.state_dict())
-        for key, tensor in live.items():
-            if key in saved:
-                restore(saved[key], tensor)
+        _write(saved, self._weights())
 
-    def _stepping(self) -> list[Optimizer]:
-        """ZeroRedundancyOptimizer keeps this rank's state in an inner optimizer."""
-        return [getattr(optimizer, "optim", optimizer) for optimizer in self.optimizers]
+    def set_aside(self) -> Any:
+        return capture(self._inputs())
+
+    @contextmanager
+    def trying(self, weights: Any, current: Any, everything: bool) -> Iterator[None]:
+        """Show the model a snapshot's trained parameters, and then all of ``current`` again.
+
+        Buffers, teachers and target networks set the task, so they stay, unless ``everything`` is asked for.
+        """
+        ours = self._parameters()
+        try:
+            _write(weights, {key: tensor for key, tensor in self._inputs().items() if everything or id(tensor) in ours})
+            yield
+        finally:
+            _write(current, self._inputs())
 
     def capture_rest(self, spare: Any = None) -> Any:
         plugin = self.trainer.precision_plugin.state_dict()
-        live = {
-            "scale": {key: plugin[key] for key in ("scale", "_growth_tracker") if key in plugin},
-            "state": [_by_place(optimizer) for optimizer in self._stepping()],
-            "groups": [
-                [{key: value for key, value in group.items() if key not in _SCHEDULED} for group in each.param_groups]
-                for each in self._stepping()
-            ],
-        }
-        statistics = {each.state_key: each.save_statistics() for each in members_of(self.trainer, KitCallback)}
-        return capture(live, spare and spare[0]), capture(statistics)
+        scale = {key: plugin[key] for key in ("scale", "_growth_tracker") if key in plugin}
+        return capture({"scale": scale, **self.optimizers.live()}, spare)
 
     def restore_rest(self, saved: Any) -> None:
-        training, statistics = saved
         plugin = self.trainer.precision_plugin
-        if training["scale"]:
-            plugin.load_state_dict(plugin.state_dict() | training["scale"])
-        for optimizer, state, groups in zip(self._stepping(), training["state"], training["groups"], strict=True):
-            keys = _keys(optimizer)
-            restore({keys.get(key, key): value for key, value in state.items()}, optimizer.state)
-            for group, entries in zip(optimizer.param_groups, groups, strict=False):  # one may have been added
-                group.update({key: restore(value, group.get(key)) for key, value in entries.items()})
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
+        if saved["scale"]:
+            plugin.load_state_dict(plugin.state_dict() | saved["scale"])
+        self.optimizers.restore(saved)
+
+    def capture_statistics(self) -> Any:
+        return capture({each.state_key: each.save_statistics() for each in members_of(self.trainer, KitCallback)})
+
+    def restore_statistics(self, saved: Any) -> None:
         for callback in members_of(self.trainer, KitCallback):
-            if (own := statistics.get(callback.state_key)) is not None:
+            if (own := saved.get(callback.state_key)) is not None:
                 callback.load_statistics(restore(own))
 
     def sizes(self) -> tuple[int, int]:
         """The bytes of the weights, and those that the optimizers' state has or will probably have."""
-        plugin_state = self.trainer.precision_plugin.state_dict()
-        state = 0
-        for optimizer in self._stepping():
-            moments = bool(optimizer.defaults["momentum"]) if isinstance(optimizer, SGD) else 2
-            for parameter in (p for p in parameters_of(optimizer) if p.requires_grad):
-                widening = 2 if "masters" in plugin_state and parameter.element_size() == 2 else 1
-                known = [value for value in optimizer.state.get(parameter, {}).values() if isinstance(value, Tensor)]
-                state += sum(map(_bytes, known)) or moments * widening * _bytes(parameter)
-        return sum(map(_bytes, self._weights(plugin_state).values())), state
+        has_masters = "masters" in self.trainer.precision_plugin.state_dict()
+        return sum(map(stored_bytes, self._weights().values())), self.optimizers.expected_bytes(has_masters)
 
 
-def _own_masters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in getattr(optimizer, "param_groups_master", ()) for p in group["params"] if p is not None]
+def _write(saved: dict[Any, Any], live: dict[Any, Tensor]) -> None:
+    for key, tensor in live.items():
+        if key in saved:
+            restore(saved[key], tensor)
 
 
-def _keys(optimizer: Optimizer) -> dict[Any, Tensor]:
-    """Names for the tensors by which an optimizer keys its state, that hold in another process too."""
-    kinds = {"parameter": parameters_of(optimizer), "master": _own_masters(optimizer)}
-    return {(kind, place): tensor for kind, tensors in kinds.items() for place, tensor in enumerate(tensors)}
+def _sample(parameter: Tensor) -> Tensor | None:
+    """None for quantized weights and the like, which nobody updates by hand."""
+    values = local_shard(parameter).detach()
+    if type(values) is not Tensor or not values.is_floating_point() or not values.is_contiguous() or values.is_meta:
+        return None
+    return values.view(-1)[:: max(1, values.numel() // _FINGERPRINT_ENTRIES) | 1]
 
 
-def _by_place(optimizer: Optimizer) -> dict[Any, Any]:
-    names = {id(tensor): name for name, tensor in _keys(optimizer).items()}
-    return {names.get(id(key), key): value for key, value in optimizer.state.items()}
-
-
-def _bytes(tensor: Tensor) -> int:
-    return local_shard(tensor).numel() * tensor.element_size()
+def _on_host(samples: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In one transfer for each device and dtype."""
+    kinds: dict[Any, dict[str, Tensor]] = {}
+    for name, sample in samples.items():
+        kinds.setdefault((sample.device, sample.dtype), {})[name] = sample
+    copies: dict[str, Tensor] = {}
+    for group in kinds.values():
+        joined = torch.cat(list(group.values())).cpu().float().nan_to_num()
+        copies.update(zip(group, joined.split([len(sample) for sample in group.values()]), strict=True))
+    return copies
