@@ -107,10 +107,14 @@ def _multiply_by_device_factor_(tensors: list[Tensor], factor: Tensor, may_round
     elif first.is_cuda and first.dtype == torch.float16:
         compat.multiply_half_(tensors, factor)
     elif first.is_cuda and may_round_down:
-        upper_half = factor.reshape(1).view(torch.bfloat16)[1]  # a bf16 is the first 16 bits of an fp32
-        torch._foreach_mul_(tensors, upper_half)
+        torch._foreach_mul_(tensors, round_down_to_bf16(factor))
     else:
         multiply_each_(tensors, [factor.reshape(1)] * len(tensors))
+
+
+def round_down_to_bf16(factor: Tensor) -> Tensor:
+    """Of an fp32 scalar. A bf16 is its upper 16 bits, so this takes no launch."""
+    return factor.reshape(1).view(torch.bfloat16)[1]
 
 
 def multiply_each_(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> None:

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gradkit as gk
+from lightning_gradkit.core.gradients import round_down_to_bf16
 from lightning_gradkit.core.norms import take, tensor_norms
 from tests.support.devices import DEVICE, HAS_SPARSE
 from tests.support.models import (
@@ -209,6 +210,12 @@ def test_the_factor_is_never_rounded_up_for_half_precision(dtype, either_path):
         lowest = 0.992 if either_path.type == "cuda" and dtype == torch.bfloat16 else 0.998
         exact = true_norm([(values.double() * share).to(dtype)])
         assert lowest * exact <= true_norm([parameter.grad]) <= exact * (1 + 2e-4)
+
+
+@given(st.floats(2.0**-100, 1, width=32))
+def test_the_factor_for_bf16_on_cuda_is_the_nearest_one_below(factor):
+    rounded = round_down_to_bf16(torch.tensor(factor))
+    assert rounded.item() <= factor < rounded.nextafter(rounded * 2).item()
 
 
 @given(st.lists(st.integers(-1, 5), max_size=12))

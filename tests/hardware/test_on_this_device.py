@@ -20,6 +20,7 @@ from tests.support.models import (
     make_net,
     reference_run,
     sgd,
+    true_norm,
     with_batch_norm,
 )
 from tests.support.trainers import fit, fp16_plugin
@@ -74,6 +75,20 @@ def test_gradkit_leaves_a_healthy_run_as_it_is(precision, is_like_mps):
         fit(model, make_batches(), *callbacks, **options)
         ends.append((flat_weights(model).tolist(), torch.rand(1, device=DEVICE).item()))
     assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize(("precision", "lowest"), [("bf16-true", 0.988), ("16-true", 0.999)])
+def test_half_precision_gradients_end_at_the_limit(precision, lowest, guard):
+    norms = []
+
+    class Measuring(Regression):
+        def on_before_optimizer_step(self, optimizer):
+            norms.append(true_norm([parameter.grad for parameter in self.parameters()]) / 0.1)
+
+    net = torch.nn.Sequential(torch.nn.Linear(6, 2000), torch.nn.Tanh(), torch.nn.Linear(2000, 3))
+    fit(Measuring(net), make_batches(12), gk.GradClip(0.1), *[gk.NonFiniteGuard()] * guard, precision=precision)
+    assert lowest < min(norms) <= max(norms) < 1.001
 
 
 def test_a_rollback_returns_to_the_very_bits():
