@@ -52,13 +52,13 @@ def host_norms(tensors: list[Tensor], p: float) -> Tensor:
 
 def _sums_of_powers(tensors: list[Tensor], lengths: np.ndarray, p: float) -> np.ndarray:
     """In float64, for some short tensors at once, none of them empty. For an infinite p, the largest entries."""
-    joined = compat.flatten_and_join(tensors)
-    values = (joined.float() if joined.dtype in HALF else joined).numpy(force=True)
+    are_flat = set(map(Tensor.dim, tensors)) == {1}
+    joined = torch.cat(tensors) if are_flat else compat.flatten_and_join(tensors)
+    values = joined.to(torch.float64, copy=True).numpy(force=True)
     starts = lengths.cumsum() - lengths
     if p == math.inf:
-        return np.maximum.reduceat(abs(values), starts).astype(np.float64)
-    powers = np.square(values, dtype=np.float64) if p == 2 else np.power(abs(values), p, dtype=np.float64)
-    return np.add.reduceat(powers, starts)
+        return np.maximum.reduceat(abs(values), starts)
+    return np.add.reduceat(np.square(values, out=values) if p == 2 else abs(values) ** p, starts)
 
 
 def _flat(tensor: Tensor) -> Tensor:
