@@ -14,7 +14,7 @@ from lightning_gradkit.engine import meetings
 from tests.support.health import Scripted, batch, kind_of, loader, losses
 from tests.support.models import Regression, batch_loss, flat_weights, make_batches
 from tests.support.ranks import on_ranks
-from tests.support.trainers import Incidents, make_trainer
+from tests.support.trainers import make_trainer
 from tests.support.versions import resume_repair
 
 pytestmark = pytest.mark.timeout(100)
@@ -47,6 +47,7 @@ def watching():
         gk.StepCheckpoint(5, "steps"),
         gk.StepProgressBar(refresh_rate=2),
         gk.HoldSchedulers(),
+        gk.ActivationMonitor(),
         gk.ManualGC(),
     ]
 
@@ -101,8 +102,7 @@ def test_a_spike_on_one_ranks_last_batch_gets_one_verdict(two_ranks, size):
     def run():
         slopes = [1 + 0.1 * math.sin(step) for step in range(own(14, 17))]
         slopes[13] *= size
-        incidents = Incidents()
-        callbacks = [*watching(), gk.SpikeGuard(warmup_steps=8), gk.ZClip(warmup_steps=4), incidents]
+        callbacks = [*watching(), gk.SpikeGuard(warmup_steps=8), gk.ZClip(warmup_steps=4), gk.UpdateLimit()]
         trainer = ddp_trainer(*callbacks, max_steps=17)
         trainer.fit(model := Scripted(), stream(batch(slope=slope) for slope in slopes))
         return model.weight.item(), trainer.callback_metrics["grad/skipped"].item()
