@@ -114,6 +114,12 @@ def test_a_heartbeat_is_refused_when_it_is_made(monkeypatch):
         gk.Heartbeat()
 
 
+def test_a_schedule_is_refused_if_torchs_schedulers_leave_no_mark(monkeypatch):
+    monkeypatch.setattr(torch.optim.lr_scheduler.LRScheduler, "__init__", lambda *args, **kwargs: None)
+    with refusal("LRSchedule", "_wrapped_by_lr_sched"):
+        SIDE.fit([SIDE.build("LRSchedule")])
+
+
 def test_the_mixin_is_refused(monkeypatch):
     remove(monkeypatch, None, "torch._C._current_graph_task_id")
     with refusal("AdaptiveLossMixin", "_current_graph_task_id"):

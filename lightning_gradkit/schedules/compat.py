@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from ..core.requirements import require
 from ..engine.framework import pl
 from ..engine.patches import wrap
@@ -11,6 +13,9 @@ from ..engine.patches import wrap
 
 def has_scheduler(optimizer: Any) -> bool:
     """torch's schedulers leave this mark, also those that ``configure_optimizers`` does not return."""
+    scheduled = torch.optim.SGD([torch.empty(0, device="cpu")])
+    torch.optim.lr_scheduler.ConstantLR(scheduled)
+    require("LRSchedule", scheduled, "step._wrapped_by_lr_sched")
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
