@@ -8,6 +8,7 @@ import zlib
 from argparse import Namespace
 from collections.abc import Mapping, Sequence, Set
 from enum import Enum
+from functools import partial
 from itertools import islice, pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -25,13 +26,21 @@ _TEXT_LENGTH = 200
 _LONGEST_SCANNED_TEXT = 2000
 _ITEM_COST = 12  # about the characters of a number
 
-_SECRET_PARTS = re.compile(r"passw(?:or)?d|passphrase|secret|credential|apikey|accesskey|privatekey|authtoken")
+_SECRET_PARTS = re.compile(
+    r"passw(?:or)?d|passphrase|secret|credential|(?:api|access|private|auth)(?:key(?!word|point)|token(?!i[sz]))"
+)
 _SECRET_WORDS = {"auth", "authorization", "bearer", "cookie", "cookies", "creds", "dsn", "jwt", "pwd", "webhook"}
 # As a last word these suggest a secret, unless the word before says otherwise.
 _SECRET_ENDINGS = {"key", "keys", "token", "tokens", "pass", "pw", "pat"}
 _HARMLESS_BEFORE = re.compile(
-    r"pad|[be]o[st]|unk|sep|cls|mask|start|end|stop|special|placeholder|image|text|audio|video|input|output|target"
+    r"pad|bos|eos|eot|unk|sep|cls|mask|start|end|stop|special|placeholder|image|text|audio|video|input|output|target"
     r"|label|monitor|metric|loss|sort|batch|data|stage|cond|feature|layer|ignore|forward|backward"
+)
+# Last words that only say which one: AWS_ACCESS_KEY_ID, hf_token_write, api_token_v2.
+_QUALIFIERS = {"id", "value", "str", "string", "v", "read", "write", "prod", "dev", "test", "staging", "old", "new"}
+# What the tokens of Hugging Face, OpenAI, GitHub, GitLab, Slack and AWS look like, whatever their name.
+_ISSUED_TOKEN = re.compile(
+    r"\b(?:(?:hf|gh[opsu])_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|xox[abp]-)[\w-]{20,}|sk-[\w-]{40,}|AKIA[A-Z0-9]{16})"
 )
 _ASSIGNMENT = re.compile(r"""([\w-]{1,60})["']?\s*[=:]\s*(?:(?:Bearer|Basic) )?[^\s&;,]+|(--[\w-]{1,60}) +\S+""")
 
@@ -59,7 +68,7 @@ def is_secret(name: str, value: Any) -> bool:
         return True
     if isinstance(value, numbers.Number) or not words:  # max_tokens=512
         return False
-    while len(words) > 1 and words[-1] in ("id", "value", "str", "string"):
+    while len(words) > 1 and words[-1] in _QUALIFIERS:
         words.pop()
     harmless = len(words) > 1 and _HARMLESS_BEFORE.fullmatch(words[-2])
     return (words[-1] in _SECRET_ENDINGS or words[-1].endswith("token")) and not harmless
@@ -70,6 +79,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return value
     if isinstance(value, (Namespace, SimpleNamespace)):
         return vars(value)
+    if isinstance(value, partial):  # as Hydra passes an optimizer, with the rate that a sweep varies
+        return {"_target_": value.func, **value.keywords}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -149,7 +160,7 @@ def _scalar(value: Any) -> Any:
 def _text(text: str) -> str:
     """A long text is cut, and ends with a checksum so that two of them still differ."""
     clean = re.sub(r"\w+://\S+", lambda url: _without_login(url[0]), text[:_LONGEST_SCANNED_TEXT])
-    clean = _ASSIGNMENT.sub(_without_secret_value, clean)
+    clean = _ISSUED_TOKEN.sub("***", _ASSIGNMENT.sub(_without_secret_value, clean))
     if len(clean) <= _TEXT_LENGTH and len(text) <= _LONGEST_SCANNED_TEXT:
         return clean
     return f"{clean[: _TEXT_LENGTH - 12]}… #{zlib.crc32(text.encode(errors='replace')):08x}"

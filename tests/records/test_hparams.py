@@ -2,6 +2,7 @@ import dataclasses
 import enum
 import json
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -69,6 +70,8 @@ def test_a_resume_keeps_the_name_unless_it_gives_another():
     [
         *({name: SECRET} for name in ["token", "HF_TOKEN", "use_auth_token", "apiKey", "key", "wandb-key", "hftoken"]),
         *({name: SECRET} for name in ["aws_secret_access_key", "AWS_ACCESS_KEY_ID", "db_pass", "dbpassword", "creds"]),
+        *({name: SECRET} for name in ["slack_bot_token", "hf_token_write", "api_token_v2", "access_token_github"]),
+        {"hub": f"hf_{SECRET * 5}", "llm": f"use sk-proj-{SECRET * 7}", "make": partial(Login, password=SECRET)},
         {"storage": {"options": [{"credentials": {"a": SECRET}}]}},
         {"login": Login(), "args": Namespace(slack_webhook=SECRET), "client": Client()},
         {
@@ -112,6 +115,11 @@ def test_values_become_plain():
         "net": "<ReLU>",
         "login": {"user": "ada"},
     }
+
+
+def test_a_partial_shows_what_a_sweep_varies():
+    given = {"optimizer": partial(torch.optim.AdamW, lr=0.1), "bos_token": "<s>", "api_tokenizer": "bpe"}
+    assert plain_hparams(given) == {**given, "optimizer": {"_target_": "AdamW", "lr": 0.1}}
 
 
 def test_large_circular_and_unreadable_values_cost_only_themselves():
