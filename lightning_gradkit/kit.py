@@ -70,7 +70,7 @@ class GradKit(KitCallback):
         watching: list[GradientCallback] = [NonFiniteGuard(), GradMonitor()]
         for part in watching:
             part.optional = True
-        parts: list[Any] = [Summary(self.checkup), *watching]  # first, so that it is released last
+        parts: list[Any] = [Summary(), *watching]  # first, so that it is released last
         if self.clip is not None:
             parts.append(GradClip(self.clip) if isinstance(self.clip, float) else self.clip)
         if self.recover:

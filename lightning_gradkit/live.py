@@ -1,28 +1,25 @@
 """The view that ``GradKit(live=True)`` redraws in a notebook."""
 
+import shlex
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 from .engine.callback import KitCallback
 from .engine.coordinator import members_of
 from .engine.framework import pl
+from .engine.record_format import without_secrets
 from .records.run_recorder import RunRecorder
+from .report.affordable import findings_within
 from .report.board import Board
-from .report.reader import read_attempts
-from .report.run import Run
 
 _SHARE_OF_TIME = 0.015
 _REDRAW_SECONDS = 0.5
 _DIAGNOSIS_SECONDS = 15.0
-_FIRST_DIAGNOSIS_COST = 0.1  # in seconds, until one was timed
-_PANDAS_IMPORT_COST = 2.0
-_MOST_DIAGNOSED_VALUES = 2_000_000  # the diagnosis holds the whole record in memory
 
 
 class LiveView(KitCallback):
@@ -38,25 +35,25 @@ class LiveView(KitCallback):
         self._board = Board()
         self._show: Callable[[str], None] | None = None
         self._has_news = False
-        self._values = 0
         self._spent = 0.0
         self._began = time.perf_counter()
         self._drawn = self._began
         self._diagnosed = self._began
-        self._diagnosis_cost = _FIRST_DIAGNOSIS_COST
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.reset()
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
+        recorder = members_of(trainer, RunRecorder)[0]
         if not _in_notebook():
+            place = without_secrets(recorder.dirpath or trainer.default_root_dir)
             warnings.warn(
                 "GradKit(live=True) cannot draw here, because this process is no notebook. Training goes on. For "
-                f"the report so far, run: python -m lightning_gradkit report {trainer.default_root_dir}",
+                f"the report so far, run: python -m lightning_gradkit report {shlex.quote(place)}",
                 stacklevel=2,
             )
             return
-        self._recorder = members_of(trainer, RunRecorder)[0]
+        self._recorder = recorder
         self._recorder.listeners.append(self._take)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -71,7 +68,6 @@ class LiveView(KitCallback):
             return
         with self._working():
             self._board.add(line)
-            self._values += len(line.get("metrics", ()))
             self._has_news = True
             if line["type"] == "end":
                 self._diagnose()
@@ -94,18 +90,11 @@ class LiveView(KitCallback):
             self._spent += time.perf_counter() - start
 
     def _diagnose(self) -> None:
-        """The rules read the record from disk, so they wait until that fits into the view's share of the time."""
-        folder = self._recorder and self._recorder.local_folder
-        loaded = "pandas" in sys.modules
-        cost = self._diagnosis_cost + (0 if loaded else _PANDAS_IMPORT_COST)
-        if not folder or cost > self._credit() or self._values > _MOST_DIAGNOSED_VALUES or not find_spec("pandas"):
-            return
-        start = time.perf_counter()
-        findings = Run(read_attempts(folder, {}, distant=False)).findings
-        self._board.diagnosis = findings["message"][~findings["check"].isin(self._board.incident_kinds)].tolist()
+        findings = findings_within(self._credit(), self._recorder.local_folder if self._recorder else None)
+        if findings is not None:
+            drawn_as_episodes = self._board.incident_kinds
+            self._board.diagnosis = [finding.message for finding in findings if finding.check not in drawn_as_episodes]
         self._diagnosed = time.perf_counter()
-        if loaded:
-            self._diagnosis_cost = 2 * (self._diagnosed - start)  # the record grows
 
     def _draw(self) -> None:
         if self._show is None:

@@ -1,56 +1,76 @@
 """The few lines that GradKit prints at the end of a fit."""
 
+import math
+import re
 import shlex
+import textwrap
 import time
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
 
+from .checkup.callback import Checkup
 from .engine import compat
 from .engine.callback import KitCallback
 from .engine.coordinator import members_of
 from .engine.framework import pl
 from .engine.incidents import Incident
 from .engine.job import end_status
-from .engine.outages import tolerate_outage
+from .guards.nonfinite_guard import NonFiniteGuard
 from .records.run_recorder import RunRecorder
+from .report.affordable import findings_within
 
 _ACTIONS = {
-    "nonfinite": "met {} non-finite step(s)",
-    "nonfinite_loss": "met {} NaN loss(es) with finite gradients",
-    "spike": "skipped {} spike(s)",
-    "skipped": "skipped {} step(s) for your own guard",
-    "rollback": "rolled back {} time(s)",
-    "lr_change": "changed the learning rate {} time(s)",
-    "stall": "saw {} stall(s)",
+    "nonfinite": "{handled} {count} non-finite step{s}",
+    "nonfinite_loss": "let {count} step{s} with a NaN loss but finite gradients pass",
+    "spike": "skipped {count} spike{s}",
+    "skipped": "skipped {count} step{s} for your own guard",
+    "rollback": "rolled back {count} time{s}",
+    "lr_change": "changed the learning rate {count} time{s}",
+    "stall": "saw {count} stall{s}",
     "inexact_resume": "could not resume exactly",
 }
+_CLIP_RATE = re.compile(r"grad/(opt\d+/)?clip_rate")
 _LONGEST_ERROR = 120
+_SHORTEST_DIAGNOSED_SECONDS = 30.0
+_DIAGNOSIS_SHARE_OF_TIME = 0.01
 
 
 class Summary(KitCallback):
     """How the run ended, what the kit did, what it found, and how to see the report."""
 
-    def __init__(self, has_checkup: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.has_checkup = has_checkup
         self._begin()
 
     def _begin(self) -> None:
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._has_trained = False
         self._counts: Counter[str] = Counter()
         self._findings: dict[str, int] = {}  # the first step of each check
         self._loss: float | None = None
+        self._nonfinite_losses = 0.0
+        self._first_step = 0
+        self._rated_steps = 0  # those of this fit that a row has given a clip rate for
+        self._clipped_steps = 0.0
 
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._begin()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_trained = True
+        self._first_step = compat.logger_step(trainer)
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
-        self._loss = row.get("loss/mean", self._loss)
+        nonfinite_losses = row.get("loss/nonfinite", self._nonfinite_losses)
+        # A row without one finite loss lacks the mean.
+        self._loss = row.get("loss/mean", math.nan if nonfinite_losses > self._nonfinite_losses else self._loss)
+        self._nonfinite_losses = nonfinite_losses
+        if rates := [row[key] for key in row if key.endswith("clip_rate") and _CLIP_RATE.fullmatch(key)]:
+            steps = step + 1 - self._first_step - self._rated_steps
+            self._rated_steps += steps
+            self._clipped_steps += steps * sum(rates) / len(rates)
 
     def on_incident(self, trainer: pl.Trainer, incident: Incident) -> None:
         self._counts[incident.kind] += 1
@@ -58,34 +78,63 @@ class Summary(KitCallback):
             self._findings.setdefault(str(incident.details.get("check", "finding")), incident.step)
 
     def release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        if trainer.is_global_zero and self._has_trained:
-            lines = [self._ending(trainer, exception), self._actions(), *self._checkup(), *_report_command(trainer)]
-            with tolerate_outage("Printing the summary"):
-                print("\n  ".join(lines), flush=True)
+        if not trainer.is_global_zero or not self._has_trained:
+            return
+        try:
+            print("\n  ".join(filter(None, self._lines(trainer, exception))), flush=True)
+        except Exception as error:  # noqa: BLE001 - a console that lacks a letter must not fail a finished run
+            warnings.warn(f"The kit's summary could not be printed. {error!r}", stacklevel=2)
+
+    def _lines(self, trainer: pl.Trainer, exception: BaseException | None) -> list[str]:
+        recorder = next((each for each in members_of(trainer, RunRecorder) if each.folder), None)
+        lines = [self._ending(trainer, exception), self._actions(trainer)]
+        if recorder is None:
+            return [*lines, self._found(trainer, is_diagnosed=False)]
+        is_diagnosed = end_status(trainer, exception) == "finished" and self._diagnose(recorder.local_folder)
+        command = f"Report: python -m lightning_gradkit report {shlex.quote(str(recorder.folder))}"
+        return [*lines, self._found(trainer, is_diagnosed), command]
 
     def _ending(self, trainer: pl.Trainer, exception: BaseException | None) -> str:
         status = end_status(trainer, exception)
         verb = status if status in ("finished", "failed") else f"was {status}"
-        duration = timedelta(seconds=round(time.monotonic() - self._started))
+        if status == "finished" and trainer.should_stop:
+            verb = "finished early"
+        duration = timedelta(seconds=round(time.perf_counter() - self._started))
         line = f"gradkit: the run {verb} at step {compat.logger_step(trainer)}, after {duration}."
         if self._loss is not None:
-            line += f" Its last mean loss was {self._loss:.4g}."
+            line += f" Its last mean loss was {'not finite' if math.isnan(self._loss) else f'{self._loss:.4g}'}."
         if status == "failed":
             cause = f"{type(exception).__name__}: {exception}".splitlines()[0]
-            line += f" {cause[:_LONGEST_ERROR]}"
+            line += f" {textwrap.shorten(cause, _LONGEST_ERROR, placeholder=' ...')}"
         return line
 
-    def _actions(self) -> str:
-        done = [text.format(self._counts[kind]) for kind, text in _ACTIONS.items() if self._counts[kind]]
-        return f"The kit {', '.join(done)}." if done else "The kit met no bad step."
+    def _actions(self, trainer: pl.Trainer) -> str:
+        all_skip = all(guard.policy == "skip" for guard in members_of(trainer, NonFiniteGuard))
+        done = [
+            text.format(count=count, s="s" * (count > 1), handled="skipped" if all_skip else "met")
+            for kind, text in _ACTIONS.items()
+            if (count := self._counts[kind])
+        ] or ["met no bad step"]
+        if self._clipped_steps > 0:
+            done.append(f"clipped {100 * self._clipped_steps / self._rated_steps:.3g}% of the steps")
+        if len(done) > 1:
+            done[-1] = f"and {done[-1]}"
+        return f"The kit {', '.join(done)}."
 
-    def _checkup(self) -> list[str]:
-        if not self._findings:
-            return ["The checkup found nothing."] if self.has_checkup else []
-        found = ", ".join(f"{check} (step {step})" for check, step in self._findings.items())
-        return [f"Findings: {found}. The report says what to change."]
+    def _diagnose(self, folder: str | None) -> bool:
+        """Add what the report's rules find, if the run is long enough to pay for it. Returns whether it was."""
+        seconds = time.perf_counter() - self._started
+        if seconds < _SHORTEST_DIAGNOSED_SECONDS:
+            return False
+        findings = findings_within(_DIAGNOSIS_SHARE_OF_TIME * seconds, folder)
+        for finding in findings or ():
+            if not (finding.check in _ACTIONS and self._counts[finding.check]):
+                self._findings.setdefault(finding.check, finding.step)
+        return findings is not None
 
-
-def _report_command(trainer: pl.Trainer) -> list[str]:
-    folders = [each.folder for each in members_of(trainer, RunRecorder) if each.folder is not None]
-    return [f"Report: python -m lightning_gradkit report {shlex.quote(each)}" for each in folders[:1]]
+    def _found(self, trainer: pl.Trainer, is_diagnosed: bool) -> str:
+        if self._findings:
+            found = ", ".join(f"{check} (step {step})" for check, step in self._findings.items())
+            return f"Findings: {found}. The report says what to change."
+        who = ["checkup"] * bool(members_of(trainer, Checkup)) + ["diagnosis"] * is_diagnosed
+        return f"The {' and the '.join(who)} found nothing." if who else ""

@@ -16,6 +16,8 @@ LOSS_SCALE = "precision/loss_scale"
 LOSS_WEIGHTS = r"balance/(?:.+/)?weight/.+"
 RETURNED = r"loss/(?!kind/).+/mean"  # the other entries of a dict that training_step returns
 RETURNED_VALIDATION = "loss/validation"
+_LEAST_FALL_OF_A_LOSS = 1 / 3  # before it rises, as a share of that rise
+_WIDEST_LOSS_GAP = 3  # the factor between the first validation loss and the training loss until then
 
 
 def matching(metrics: pd.DataFrame, pattern: str) -> list[str]:
@@ -49,9 +51,15 @@ def validation_losses(run: RunData) -> list[str]:
     twins = [key for key, stage in run.logged.items() if stage == names.VALIDATION and _agree(run, key, returned)]
     if any(map(names.is_loss, twins)):
         return [next(filter(names.is_loss, twins))]
-    if logged or twins or _rises_like_a_score(returned):
+    if logged or twins or _rises_like_a_score(returned, training_loss(run)):
         return logged
     return [RETURNED_VALIDATION]
+
+
+def training_loss(run: RunData) -> pd.Series:
+    """The kit's mean, or else the user's own."""
+    logged = [key for key, stage in run.logged.items() if stage == names.TRAIN and names.is_main_loss(key)]
+    return max((finite(run.metrics, key) for key in ["loss/mean", *logged]), key=lambda values: len(values) > 0)
 
 
 def _agree(run: RunData, key: str, returned: pd.Series) -> bool:
@@ -59,8 +67,14 @@ def _agree(run: RunData, key: str, returned: pd.Series) -> bool:
     return bool(np.allclose(logged, returned.to_numpy(), rtol=1e-2, atol=0))
 
 
-def _rises_like_a_score(values: pd.Series) -> bool:
-    """An accuracy stays between 0 and 1, and hardly ever lies below its first value."""
-    fall = values.iloc[0] - values.min()
-    rise = values.iloc[-1] - values.min()
-    return bool(values.min() >= 0 and values.max() <= 1 and rise > 10 * fall)
+def _rises_like_a_score(returned: pd.Series, training: pd.Series) -> bool:
+    """A score hardly falls before it rises. It stays below 1, or begins far from the training loss, as a percentage."""
+    values = returned.to_numpy()
+    fall = values[0] - values.min()
+    rise = values[-1] - values.min()
+    if fall >= _LEAST_FALL_OF_A_LOSS * rise:
+        return False
+    if values.max() <= 1:
+        return True
+    early = np.abs(training.to_numpy()[: training.index.searchsorted(returned.index[0]) + 1])
+    return len(early) > 0 and not early.min() / _WIDEST_LOSS_GAP <= abs(values[0]) <= early.max() * _WIDEST_LOSS_GAP

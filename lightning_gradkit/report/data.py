@@ -19,7 +19,7 @@ class RunData:
     attempts: "pd.DataFrame"
     ranks: "pd.DataFrame"
     logged: dict[str, str]  # the user's columns, each with the stage that logged it
-    logged_nans: dict[str, list[int]]  # the steps at which one of them was NaN, which in a table is "not measured"
+    logged_nans: dict[str, list[int]]  # the steps at which a key was NaN, which in a table is "not measured"
 
     def ends_with_nan(self, key: str) -> bool:
         if key not in self.logged_nans:

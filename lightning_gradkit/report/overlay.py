@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from . import canvas, names
@@ -19,6 +21,7 @@ _LEGEND_COLUMNS = 3
 _LABEL_LENGTH = 60
 _PANEL_INCHES = 2.0
 _LEGEND_ROW_INCHES = 0.16
+_DIVERGED_FACTOR = 1000
 
 
 def draw(runs: Sequence[RunData], keys: str | Iterable[str] | None = None) -> ReportFigure:
@@ -36,8 +39,9 @@ def draw(runs: Sequence[RunData], keys: str | Iterable[str] | None = None) -> Re
             for run, label, style in zip(runs, labels, styles, strict=True)
             if key in run.metrics
         ]
-        canvas.fit_scale(ax, lines)
-        canvas.set_title(ax, key)
+        diverged = [] if key.startswith("lr/") else _diverged(lines)  # a sweep's rates span decades on purpose
+        _fit_scale_without(ax, lines, diverged)
+        canvas.set_title(ax, f"{key} ({len(diverged)} off the scale)" if diverged else key)
     handles = [Line2D([], [], **styles[place]) for place in colored]
     texts = [labels[place] for place in colored]
     if grey_label:
@@ -45,6 +49,26 @@ def draw(runs: Sequence[RunData], keys: str | Iterable[str] | None = None) -> Re
         texts.append(grey_label)
     canvas.legend(figure, handles, texts, loc="outside upper center", ncols=_LEGEND_COLUMNS)
     return figure
+
+
+def _diverged(lines: Sequence[Line2D]) -> list[Line2D]:
+    """One run that blew up would flatten the curves of all the others."""
+    peaks = {line: np.abs(line.get_ydata()).max(initial=0) for line in lines}
+    ordered = sorted(peak for peak in peaks.values() if peak > 0)
+    return [line for line in lines if ordered and peaks[line] > _DIVERGED_FACTOR * ordered[len(ordered) // 4]]
+
+
+def _fit_scale_without(ax: Axes, lines: Sequence[Line2D], diverged: Sequence[Line2D]) -> None:
+    for line in diverged:
+        line.set_visible(False)
+    ax.relim(visible_only=True)
+    canvas.fit_scale(ax, [line for line in lines if line.get_visible()])
+    if diverged:
+        ax.autoscale_view(scalex=False)
+        ax.set_autoscaley_on(False)
+        for line in diverged:
+            line.set_visible(True)
+        ax.relim()
 
 
 def _default_keys(runs: Sequence[RunData]) -> list[str]:

@@ -50,7 +50,12 @@ class Part:
 
 def read_lines(part: Part) -> list[Line]:
     """What is whole, with one warning for all that is not."""
-    texts = part.storage.cat_file(part.path).decode("utf-8-sig", errors="replace").split("\n")
+    try:
+        content = part.storage.cat_file(part.path)
+    except OSError as error:
+        warnings.warn(f"{part.path} cannot be read, and is left out. {error}", stacklevel=2)
+        return []
+    texts = content.decode("utf-8-sig", errors="replace").split("\n")
     lines = []
     damaged = []
     for number, (text, line) in enumerate(zip(texts, _decode_all(texts), strict=True), 1):

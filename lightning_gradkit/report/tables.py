@@ -11,6 +11,7 @@ import pandas as pd
 
 from ..engine import record_format as record
 from . import names
+from .columns import RETURNED_VALIDATION
 from .data import RunData
 from .parts import Line
 from .reader import Attempt
@@ -74,7 +75,7 @@ def _stands(line: Line, end: float, saved: float | None) -> bool:
 
 
 def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, list[int]]]:
-    """The table, the stage of each of the user's columns, and the steps at which these were NaN."""
+    """The table, the stage of each of the user's columns, and the steps at which these or a mean loss were NaN."""
     # Most rows have the keys of many others, and each such group goes into the table as one block.
     blocks: dict[tuple[str | None, tuple[str, ...]], list[int]] = defaultdict(list)
     for place, line in enumerate(rows):
@@ -103,6 +104,7 @@ def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, 
     }
     is_nan = np.isnan(table) & (source >= 0)
     nans = {column: steps[is_nan[:, places[column]]].tolist() for column in logged}
+    nans = _nan_means(table, places, steps) | nans
     # As in callback_metrics, the name that the user wrote stands for the value of the epoch.
     for column in list(logged):
         plain = names.unforked(column)
@@ -111,6 +113,20 @@ def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, 
             logged[plain] = logged[column]
             nans[plain] = nans[column]
     return frame, logged, {column: found for column, found in nans.items() if found}
+
+
+def _nan_means(table: np.ndarray, places: dict[str, int], steps: np.ndarray) -> dict[str, list[int]]:
+    """The kit's means leave non-finite values out, and count them. A row that had no other value lacks the mean."""
+    nans = {}
+    for key, place in places.items():
+        is_validation = key == RETURNED_VALIDATION
+        counter = f"{key}_nonfinite" if is_validation else key.removesuffix("mean") + "nonfinite"
+        if counter in places:
+            rows = np.flatnonzero(~np.isnan(table[:, places[counter]]))
+            counts = table[rows, places[counter]]
+            new = counts if is_validation else np.diff(counts, prepend=0)
+            nans[key] = steps[rows[(new > 0) & np.isnan(table[rows, place])]].tolist()
+    return nans
 
 
 def _column_names(blocks: list[tuple[str | None, tuple[str, ...]]]) -> dict[tuple[str | None, str], str]:

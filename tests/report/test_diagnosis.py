@@ -126,6 +126,11 @@ RISING_LOSS = 2 + 6 * np.exp(-STEPS / 100) + STEPS / 300
     ("columns", "blamed"),
     [
         ({"loss/validation": RISING_SCORE}, None),
+        ({"loss/validation": 40 + 50 * RISING_SCORE}, None),
+        ({"loss/validation": 40 + 50 * RISING_SCORE, "val_acc": 0.4 + RISING_SCORE / 2}, None),
+        ({"loss/validation": 2 * RISING_SCORE - 1}, None),
+        ({"loss/validation": between(0, 10, 0.3, RISING_SCORE)}, None),
+        ({"loss/validation": 8 + STEPS / 100}, "loss/validation"),
         ({"loss/validation": 100 * RISING_SCORE, "val_acc": 100 * RISING_SCORE}, None),
         ({"loss/validation": RISING_LOSS, "val_loss": 1 / RISING_SCORE}, None),
         ({"loss/validation": RISING_SCORE, "valid/loss": RISING_LOSS}, "valid/loss"),

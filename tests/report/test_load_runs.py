@@ -85,6 +85,34 @@ def test_a_metric_that_ended_as_nan_is_not_ranked_by_its_last_good_value():
     assert "NaN" in Page(runs._repr_html_()).text
 
 
+def test_a_mean_loss_that_ended_as_nan_is_not_ranked_by_its_last_good_value():
+    good = {"loss/mean": [0.1, None], "loss/validation": [0.1, None]}
+    write_record("all/a", [0, 1], good | {"loss/nonfinite": [0, 1], "loss/validation_nonfinite": [0, 4]})
+    write_record("all/b", [0, 1], good | {"loss/nonfinite": [1, 1], "loss/validation_nonfinite": [0, None]})
+    table = gk.load_runs("all").table
+    assert table[list(good)].isna().values.tolist() == [[True, True], [False, False]]
+
+
+def test_a_run_that_blew_up_does_not_flatten_the_others():
+    for place, (last, rate) in enumerate([(1, 1e-5), (2, 1e-3), (1e30, 1)]):
+        write_record(f"all/{place}", [0, 1 + place], {"loss/mean": [3, last], "lr/group0": [rate] * 2})
+    figure = gk.load_runs("all").plot()
+    figure.as_base64()
+    losses, rates = figure.axes
+    assert losses.get_title("left") == "loss/mean (1 off the scale)" and all(
+        each.get_visible() for each in losses.lines
+    )
+    assert losses.get_ylim() == pytest.approx((1, 3), abs=0.2) and losses.get_xlim()[1] > 3
+    assert rates.get_ylim()[1] > 1
+
+
+def test_a_part_that_cannot_be_opened_costs_only_itself():
+    first = write_record("all/a", [0], {"loss/mean": [1]})
+    first.with_name(first.name.replace("00000.jsonl", "00001.jsonl")).mkdir()
+    with pytest.warns(UserWarning, match="00001.jsonl cannot be read"):
+        assert gk.load_runs("all").table["loss/mean"].tolist() == [1]
+
+
 def test_hyperparameters_keep_their_values_and_never_replace_a_column():
     seed = 2**62 + 1
     write_record("all/a", [0], {"lr": [0.5]}, hparams={"name": "vit", "lr": 1e-3, "seed": seed, "same": math.nan})

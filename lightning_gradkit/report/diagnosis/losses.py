@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from .. import names
-from ..columns import RATES, RETURNED_VALIDATION, finite, matching, validation_losses
+from ..columns import RATES, RETURNED_VALIDATION, finite, matching, training_loss, validation_losses
 from ..data import RunData
 from .evidence import Finding, again, head, median, separate, shifted, tail, times, untold, usual_level, when
 
@@ -126,7 +125,7 @@ def validation_loss(run: RunData) -> Iterator[Finding]:
         if values[-3:].min() - best <= max(abs(best), values[0] - best) / 4:
             continue
         step = held_out.idxmin()
-        training = _training_loss(run)
+        training = training_loss(run)
         # The first validations may come before the first row of training.
         then = median(training.loc[:step].iloc[-5:] if len(training.loc[:step]) else training.iloc[:1])
         now = median(tail(training))
@@ -139,8 +138,3 @@ def validation_loss(run: RunData) -> Iterator[Finding]:
             )
             yield Finding("overfitting", step, [key], message)
             return
-
-
-def _training_loss(run: RunData) -> pd.Series:
-    logged = [key for key, stage in run.logged.items() if stage == names.TRAIN and names.is_main_loss(key)]
-    return max((finite(run.metrics, key) for key in ["loss/mean", *logged]), key=lambda values: len(values) > 0)
