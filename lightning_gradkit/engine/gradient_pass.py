@@ -182,8 +182,8 @@ class GradientPass:
         # Members that only watch must leave a run as it is, to the bit, even where Lightning is wrong.
         step.find_gradients(writable=plan.changes_run)
         then = self._backward.scale
-        is_later_step = step.scaler is not None and self._backward.used and (isinstance(then, Tensor) or then)
-        if plan.changes_run and is_later_step:
+        is_later_step = step.scaler is not None and self._backward.used
+        if plan.changes_run and is_later_step and (isinstance(then, Tensor) or then):
             # Lightning updates the scale after each optimizer, and unscales the next one of that backward wrongly.
             ratio = current_scale(step.trainer) / then
             scale_(step.gradients, ratio if isinstance(ratio, Tensor) else devices.host_scalar(ratio))
