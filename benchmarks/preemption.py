@@ -178,7 +178,9 @@ def torchrun(folder, steps=40):
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     command += [os.path.abspath(__file__), "rank", f"--steps={steps}"]
-    agents = [subprocess.Popen(command, cwd=folder) for _ in range(2)]
+    # In a store that outlives the restart, gloo finds the dead ranks' addresses.
+    environment = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    agents = [subprocess.Popen(command, cwd=folder, env=environment) for _ in range(2)]
     try:
         wait_for(lambda: len(lines(folder, 1, "update")) >= 13)
         os.kill(lines(folder, 1, "start")[0]["pid"], signal.SIGKILL)
