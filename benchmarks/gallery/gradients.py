@@ -91,6 +91,14 @@ class DetachedBody(Classifier):
 
 
 @bug("no_gradient")
+class BodyUnderNoGrad(Classifier):
+    def forward(self, x):
+        with torch.no_grad():
+            features = self.body(x)
+        return self.head(features)
+
+
+@bug("no_gradient")
 class RoundedFeatures(Classifier):
     def forward(self, x):
         return self.head((8 * self.body(x)).round() / 8)

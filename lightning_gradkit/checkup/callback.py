@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -80,21 +79,18 @@ class Checkup(KitCallback):
         if self._examination is not None:
             self._examination.before_batch(batch, batch_idx)
 
-    @torch.compiler.disable  # manual optimization calls these three hooks from inside a compiled training_step
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        if self._examination is not None:
+        if self._examination is not None and self._examination.wants_gradients():
             self._examination.before_backward(loss)
 
-    @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._examination is not None:
+        if self._examination is not None and self._examination.wants_gradients():
             self._examination.after_backward()
 
-    @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._examination is not None:
+        if self._examination is not None and self._examination.wants_gradients():
             self._examination.before_step(optimizer)
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -46,6 +47,8 @@ class Examination:
         self._has_run_a_batch = False  # the first shows whether the model compiles anything
         self._is_in_look = False  # between the start and the end of a batch
         self._wants_trace = False
+        self._wants_gradients = True
+        self._has_idle_optimizer = True
         self._validations = 0
         self._guarded(self._open, find)
 
@@ -101,6 +104,7 @@ class Examination:
             self._tell("begin_look")
         self._is_in_look = run.is_looking
         self._wants_trace = False
+        self._wants_gradients = self._is_in_look or self._has_idle_optimizer or bool(run.ledger.waiting)
         if self._is_in_look:
             self._tell("before_batch", batch, batch_idx)
         is_close = run.is_close or (run.is_warming_up and self._is_review(self.steps + 1))
@@ -150,11 +154,17 @@ class Examination:
         if self._tracer is not None:
             self._tracer.is_paused = is_paused
 
+    def wants_gradients(self) -> bool:
+        """Manual optimization calls the next three from inside a compiled step, which must not depend on our state."""
+        return torch.compiler.is_compiling() or self._wants_gradients
+
+    @torch.compiler.disable
     def before_backward(self, loss: Tensor) -> None:
         if self._is_in_look:
             self._pause(True)
             self._tell("before_backward", loss)
 
+    @torch.compiler.disable
     def after_backward(self) -> None:
         self._guarded(self._note_gradients)
         self._pause(False)
@@ -162,6 +172,7 @@ class Examination:
     def _note_gradients(self) -> None:
         self._run.ledger.note_gradients()
 
+    @torch.compiler.disable
     def before_step(self, optimizer: Optimizer) -> None:
         self._pause(True)
         self._guarded(self._before_step, optimizer)
@@ -171,8 +182,8 @@ class Examination:
         run = self._run
         if optimizer not in self._trainer.optimizers:
             return
-        index = self._trainer.optimizers.index(optimizer)
-        run.stepped[index] = run.stepped.get(index, 0) + 1
+        run.stepped.add(self._trainer.optimizers.index(optimizer))
+        self._has_idle_optimizer = len(run.stepped) < len(self._trainer.optimizers)
         if run.ledger.waiting and not run.module.automatic_optimization:  # gradients may be set by hand
             run.ledger.note_gradients()
         if self._is_in_look:

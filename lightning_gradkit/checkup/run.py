@@ -42,7 +42,7 @@ class Run:
         losses: The loss of each early step that returned one, by step.
         ratios: By step, the median over the weight matrices of the update's norm over the weight's.
         is_warming_up: Whether the rate was at a new peak, ``peak_rate``, at the latest review.
-        stepped: How often each optimizer has stepped, by index.
+        stepped: The indices of the optimizers that have stepped.
     """
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -64,7 +64,7 @@ class Run:
         self.losses: dict[int, float] = {}
         self.keeps_losses_until = EARLY_STEPS if trainer.is_global_zero else 0
         self.ratios: dict[int, float] = {}
-        self.stepped: dict[int, int] = {}
+        self.stepped: set[int] = set()
         self.first_weights: Samples = {}  # when the look began
         self.weights: Samples = {}  # after the latest update that was measured
         self._unread_losses: dict[int, Tensor] = {}

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from ..core.names import short_list, without_wrappers
 from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import compat, source
+
+_FRAMES_TO_THE_CALL = 3  # past __torch_function__ and handle_torch_function
 
 
 @dataclass
@@ -82,6 +85,22 @@ class Compilation:
         return f"it cannot look into {short_list(self.names)}, compiled by torch.compile" if self.entries else None
 
 
+def _dropped_arguments(function: FunctionType, given: int) -> dict[str, Any]:
+    """Some of torch's functions forget an argument when they hand over to a mode, as ``l1_loss`` does its weight.
+
+    The first call's frame still has it.
+    """
+    frame = inspect.currentframe()
+    for _ in range(_FRAMES_TO_THE_CALL):
+        frame = frame and frame.f_back
+    if frame is None or frame.f_code is not function.__code__:
+        return {}
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+    values = frame.f_locals
+    return {name: values[name] for name in names[given:] if name in defaults and values[name] is not defaults[name]}
+
+
 class _Mode(TorchFunctionMode):
     def __init__(self, listener: Callable[[Call], None]) -> None:
         super().__init__()
@@ -89,11 +108,14 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if isinstance(func, FunctionType) and len(args) + len(kwargs) < func.__code__.co_argcount:
+            kwargs = _dropped_arguments(func, len(args)) | kwargs
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            name = getattr(func, "__name__", "")
-            if name != "__get__" or isinstance(result, torch.Tensor):
-                self.listener(Call(name.strip("_"), args, kwargs, result))
+        name = getattr(func, "__name__", "")
+        if name != "__get__" or isinstance(result, torch.Tensor):
+            self.listener(Call(name.strip("_"), args, kwargs, result))
         return result
 
 

@@ -1,6 +1,7 @@
 """Checkup as a guest: what it leaves alone, what it costs, and how it fails."""
 
 import copy
+import inspect
 import pickle
 import warnings
 
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_gradkit as gk
 from benchmarks.gallery import gradients, layers, losses, train
-from benchmarks.gallery.base import FEATURES, WIDTH, Classifier, Manual
+from benchmarks.gallery.base import FEATURES, WIDTH, Classifier, Manual, Regressor
 from lightning_gradkit.checkup.checks import Broadcast
 from tests.support.models import Regression, flat_weights, make_batches
 from tests.support.ranks import on_ranks
@@ -22,6 +23,7 @@ from tests.support.trainers import Incidents, fit, fp16_plugin
 from tests.support.versions import WEIGHTS_ONLY, fully_shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(eval mode|target size|validation_step)")
+NO_WEIGHTED_L1 = "weight" not in inspect.signature(F.l1_loss).parameters
 TRACED = {"loss_input", "broadcast", "batch_dimension", "dead_units"}
 
 
@@ -54,6 +56,13 @@ class SelfDistillation(layers.Sequences):
         return F.cross_entropy(self.head(features), y) + F.mse_loss(features, wanted)
 
 
+class WeightedL1(Regressor):
+    """torch leaves the weight out when it hands this call to a mode."""
+
+    def loss(self, x, y):
+        return F.l1_loss(self(x).squeeze(1), y, weight=x[:, 0].abs())
+
+
 class ManualWithDropout(Manual, layers.Regularised):
     pass
 
@@ -63,6 +72,7 @@ class ManualWithDropout(Manual, layers.Regularised):
     ("case", "options"),
     [
         (SelfDistillation, dict),
+        pytest.param(WeightedL1, dict, marks=pytest.mark.skipif(NO_WEIGHTED_L1, reason="new in torch 2.6")),
         (layers.Regularised, lambda: {"precision": "bf16-mixed", "gradient_clip_val": 0.1}),
         (layers.Regularised, lambda: {"precision": "bf16-true", "accumulate_grad_batches": 3}),
         (layers.Regularised, lambda: {"precision": "64-true", "num_sanity_val_steps": 2}),
@@ -105,13 +115,13 @@ def test_an_exception_in_a_traced_step_leaves_torch_as_it_was():
 
 
 def compiled(where, backend):
-    class Compiled(losses.SoftmaxLayerBeforeCrossEntropy):
+    class Compiled(losses.SoftmaxLayerBeforeCrossEntropy, *[Manual] * (where == "manual step")):
         def setup(self, stage):
             if where == "module":
                 self.body = torch.compile(self.body, backend=backend)
             elif where == "in place":
                 self.forward = torch.compile(self.forward, backend=backend)
-            elif where == "step":
+            elif where.endswith("step"):
                 self.training_step = torch.compile(self.training_step, backend=backend)
             elif where == "hidden":
                 self.hidden = [torch.compile(lambda x: self.head(self.body(x)), backend=backend)]
@@ -125,7 +135,7 @@ def compiled(where, backend):
     return Compiled
 
 
-@pytest.mark.parametrize("where", ["module", "in place", "step", "hidden", "delayed"])
+@pytest.mark.parametrize("where", ["module", "in place", "step", "manual step", "hidden", "delayed"])
 def test_nothing_is_compiled_again_and_blind_checks_are_listed(where):
     ends = []
     checkup, incidents = gk.Checkup(), Incidents()
@@ -141,7 +151,9 @@ def test_nothing_is_compiled_again_and_blind_checks_are_listed(where):
     assert set(checkup.not_run) == TRACED
     (listed,) = [incident for incident in incidents.seen if incident.kind == "checks_not_run"]
     assert listed.details["checks"] == checkup.not_run
-    assert checks_of(checkup) == ([] if where in ("step", "hidden") else ["loss_input"])  # where the loss is outside
+    assert checks_of(checkup) == (
+        [] if where in ("step", "manual step", "hidden") else ["loss_input"]
+    )  # where the loss is outside
 
 
 def test_a_check_that_fails_is_listed_and_the_others_go_on(monkeypatch):

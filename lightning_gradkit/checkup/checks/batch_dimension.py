@@ -28,6 +28,7 @@ _KEEP_AXES = frozenset(
     )
 )
 _LEAST_STEPS = 2
+_MOST_STEPS = 0.6  # on a few, a sequence is as long as the batch by chance
 
 
 def _moved_axis(source: Tensor, axis: int, view: Tensor) -> int | None:
@@ -39,6 +40,15 @@ def _moved_axis(source: Tensor, axis: int, view: Tensor) -> int | None:
     return places[0] if len(places) == 1 else None
 
 
+def _size_from_labels(tensors: list[Tensor]) -> int:
+    """Without a batch size, only a label for each sample tells the batch's axis from time. 0 if there is none."""
+    sequences = max(tensors, key=Tensor.numel)
+    vectors = [tensor for tensor in tensors if tensor.ndim == 1 and not bool((tensor[1:] > tensor[:-1]).all())]
+    tables = [tensor for tensor in tensors if tensor.ndim == 2 and tensor.shape[1] not in sequences.shape[:2]]
+    sizes = {len(labels) for labels in vectors + tables} & set(sequences.shape[:2])  # times and masks are left out
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
 class BatchDimension(Check):
     name = "batch_dimension"
     needs_trace = True
@@ -47,6 +57,7 @@ class BatchDimension(Check):
         super().__init__(run, find)
         self._axes = WeakIdKeyDictionary()
         self._size = 0
+        self._traces = 0
         self._is_shuffled = False
         self._suspects: dict[str, tuple[str, bool]] = {}  # by name: the message, and whether it is attention
         self._attends_within_samples = False
@@ -59,12 +70,11 @@ class BatchDimension(Check):
         self._is_shuffled = is_loader and isinstance(loader.sampler, RandomSampler | WeightedRandomSampler)
         self._size = (loader.batch_size or 0) if is_loader else 0
         is_stacked = self._size and loader.collate_fn is default_collate and self._arrives_unchanged()
-        if not self._size and tensors:
-            # Without a batch size, only a label for each sample tells the batch's axis from time.
-            sequences = max(tensors, key=Tensor.numel)
-            labels = [tensor for tensor in tensors if tensor.ndim <= 2 and tensor.shape[1:2] != sequences.shape[1:2]]
-            sizes = {len(tensor) for tensor in labels} & set(sequences.shape[:2])
-            self._size = sizes.pop() if len(sizes) == 1 else 0
+        self._traces += 1
+        if is_stacked and tensors:
+            self._size = len(tensors[0])  # an epoch's last batch is shorter
+        elif not self._size and tensors:
+            self._size = _size_from_labels(tensors)
         for tensor in tensors if self._size > 1 else ():
             if is_stacked and len(tensor) == self._size:
                 self._axes[tensor] = 0
@@ -102,7 +112,7 @@ class BatchDimension(Check):
                 return moved
         if result.shape[axis : axis + 1] != (self._size,) or result.shape[:axis] != source.shape[:axis]:
             return None
-        is_certain = name in _KEEP_AXES and result.ndim >= source.ndim
+        is_certain = name in _KEEP_AXES and (result.ndim == source.ndim or name in ("embedding", "one_hot"))
         return axis if is_certain or result.shape[:-1].count(self._size) <= 1 else None
 
     def _judge(self, call: Call, sequence: Tensor, axis: int) -> None:
@@ -140,7 +150,7 @@ class BatchDimension(Check):
             name for name, (_, attends) in self._suspects.items() if not (attends and self._attends_within_samples)
         ]
         self._steps.update(names)
-        sure = [name for name in names if self._steps[name] >= _LEAST_STEPS]
+        sure = [name for name in names if self._steps[name] >= max(_LEAST_STEPS, _MOST_STEPS * self._traces)]
         suspects = self._suspects
         self.find(sure, lambda new: suspects[new[0]][0])
         self._axes.clear()

@@ -21,7 +21,10 @@ _LOSSES = frozenset(
 _SUMS = frozenset(("add", "sub", "rsub", "subtract"))
 _PRODUCTS = frozenset(("mul", "multiply", "div", "truediv"))
 _CASTS = frozenset(("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone", "detach", "neg"))
-_CURVES = frozenset(("pow", "square", "abs", "sqrt", "clamp", "clip", "min", "max", "minimum", "maximum", "where"))
+_CURVES = frozenset(
+    ("pow", "square", "abs", "sqrt", "relu", "clamp", "clip", "min", "max", "minimum", "maximum", "where")
+)
+_ELEMENTWISE = _SUMS | _PRODUCTS | _CASTS | _CURVES | {"exp", "log", "sigmoid", "tanh", "eq", "gt", "lt"}
 _ADD_AXES = frozenset(("unsqueeze", "getitem", "view", "reshape"))
 _REDUCTIONS = frozenset(("mean", "sum", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"))
 
@@ -79,7 +82,7 @@ class Broadcast(Check):
         elif call.name in _SUMS | _PRODUCTS and len(operands) == 2 and _mismatch(*operands):
             if not self._is_deliberate(*operands):
                 self._spread[result] = _Spread(call.site().line, _shapes(*operands), call.name in _SUMS)
-        elif any(operand in self._given_an_axis and operand.shape == result.shape for operand in operands):
+        elif call.name in _ELEMENTWISE and any(operand in self._given_an_axis for operand in operands):
             self._given_an_axis[result] = True
 
     def _is_deliberate(self, first: Tensor, second: Tensor) -> bool:

@@ -17,6 +17,7 @@ _KEEP_VALUES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "TBackward", "Expand", "Alias"),
     *("Slice", "Select", "Index", "Split", "Unbind", "Clone", "ToCopy", "Cat", "Stack", "Mean", "Clamp"),
 )
+_LINEAR = ("Addmm", "Mm", "Convolution")  # whose outputs sum to 1 only by chance
 _MAX_HOPS = 12
 _LEAST_STEPS = 2
 _ABOVE_ZERO = 1e-2  # log(p + eps) may be a little above 0
@@ -69,7 +70,9 @@ class LossInput(Check):
         origin = _origin(scores.grad_fn)
         if origin not in ("Softmax", "Sigmoid"):
             axis = call.argument(1, "dim") if call.name == "log_softmax" else min(1, scores.ndim - 1)
-            if call.name.startswith("binary") or not isinstance(axis, int) or not _sums_to_one(scores, axis):
+            if call.name.startswith("binary") or origin in _LINEAR or not isinstance(axis, int):
+                return
+            if not _sums_to_one(scores, axis):
                 return
             origin = "Softmax"
         self._suspect(

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...core.names import short_list
 from .. import compat, source
@@ -20,6 +21,7 @@ from ..samples import is_plain, tensors_in
 from ..tracer import Call
 
 _PATIENCE = 48
+_LEAST_STEPS = 8  # for a proof at the end of a short fit
 _LONG_RUN = 1000  # steps; a shorter fit may be a trial that ends before a later phase begins
 _LOOKS_UP_BY_NAME = frozenset(("getattr", "children", "named_children", "get_submodule", "_modules", "__dict__"))
 _HAS_PHASES = frozenset(("global_step", "current_epoch"))
@@ -47,7 +49,8 @@ class NoGradient(Check):
         super().__init__(run, find)
         self._waiting_elsewhere: set[str] | None = None
         self._called: list[str] = []
-        self._sources: set[int] = set()
+        self._batch: set[int] = set()
+        self._inputs = WeakIdKeyDictionary()  # of the layers in _called
         self._ever_called: set[str] = set()
         self._cut: set[str] = set()
         self._rounded: set[str] = set()
@@ -58,7 +61,10 @@ class NoGradient(Check):
 
     def begin_trace(self, batch: Any) -> None:
         self._called = []
-        self._sources = {tensor.data_ptr() for tensor in tensors_in(batch)}
+        self._batch = {tensor.data_ptr() for tensor in tensors_in(batch)}
+
+    def end_trace(self) -> None:
+        self._inputs.clear()
 
     def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         ledger = self.run.ledger
@@ -69,7 +75,7 @@ class NoGradient(Check):
         if any(parameter in ledger.waiting for parameter in own):
             self._called.append(name)
             self._ever_called.add(name)
-            self._sources.add(args[0].data_ptr())
+            self._inputs[args[0]] = True
         elif any(parameter in ledger.reached for parameter in own) and self._starts_anew(args[0]):
             self._cut.update(self._called)
 
@@ -79,7 +85,8 @@ class NoGradient(Check):
 
     def _starts_anew(self, features: Tensor) -> bool:
         """Whether a trained layer's input was computed in this step, and yet has no history."""
-        return features.is_floating_point() and features.grad_fn is None and features.data_ptr() not in self._sources
+        is_given = features.data_ptr() in self._batch or features in self._inputs
+        return features.is_floating_point() and features.grad_fn is None and not is_given
 
     def share(self) -> set[str]:
         return set(self.run.ledger.waiting)
@@ -90,14 +97,15 @@ class NoGradient(Check):
 
     def review(self, is_last: bool) -> None:
         run = self.run
-        if (self._is_judged and not is_last) or run.age < _PATIENCE or not run.ledger.waiting:
+        is_due = run.age >= _LEAST_STEPS if is_last else run.age >= _PATIENCE and not self._is_judged
+        if not (is_due and run.ledger.waiting):
             return
         self._is_judged = not run.is_looking
         optimized = run.parts.optimized()
         silent = [name for name in run.ledger.waiting if name in optimized and not run.is_set_aside(name)]
         if self._waiting_elsewhere is not None:
             silent = [name for name in silent if name in self._waiting_elsewhere]
-        silent = [name for name in silent if run.stepped.get(run.parts.held[id(optimized[name])])]
+        silent = [name for name in silent if run.parts.held[id(optimized[name])] in run.stepped]
         silent = [name for name in silent if not compat.is_updated_in_backward(optimized[name])]
         silent = [name for name in silent if not self._moves_by_other_means(name)]
         by_cause: dict[str, list[str]] = {}
@@ -143,7 +151,7 @@ class NoGradient(Check):
         if any(parent_of(name) in (self._rounded if has_zeros else self._cut) for name in names):
             return "rounded" if has_zeros else "cut"
         is_routed = isinstance(above[0], nn.ModuleList | nn.ModuleDict) and not was_called
-        if not is_last or is_routed:
+        if not is_last or is_routed or run.age < _PATIENCE:
             return None
         return "only_zeros" if has_zeros else "unknown"
 

@@ -1,9 +1,9 @@
 """Parameters that get gradients and that nothing updates."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor, nn
@@ -43,7 +43,9 @@ class NotInOptimizer(Check):
         self._unregistered: dict[str, Tensor] = {}
         self._first_values: Samples = {}
         self._strangers: list[nn.Module] = []
-        self._passing: Counter[str] = Counter()
+        self._met: WeakSet[nn.Module] = WeakSet()
+        self._known: set[int] = set()
+        self._passing: dict[str, set[int]] = {}  # the steps on which such a layer was new
         self._frozen_at_first = set(run.parts.parameters) - set(run.parts.trainable())
         self._is_judged = False
 
@@ -57,6 +59,7 @@ class NotInOptimizer(Check):
                     if tensor.requires_grad and id(tensor) not in known:
                         known.add(id(tensor))
                         self._unregistered[name] = tensor
+        self._known = known
         self._first_values = Snapshot(self._unregistered).read()
         self._is_judged = False
 
@@ -68,24 +71,22 @@ class NotInOptimizer(Check):
         """A layer that is built inside ``forward`` is a new object on every step, and no copy of the model's."""
         strangers = [layer for layer in self._strangers if any(p.grad is not None for p in layer.parameters())]
         self._strangers = []
+        shapes = {parameter.shape for parameter in self.run.parts.trainable().values()} if strangers else set()
         for layer in strangers:
-            if not hasattr(layer, "weight") or not isinstance(layer.weight, nn.Parameter) or not layer.training:
+            is_new = layer not in self._met
+            self._met.add(layer)
+            if not is_new or any(parameter.shape in shapes for parameter in islice(layer.parameters(), 1)):
                 continue
             description = f"{type(layer).__name__}({layer.extra_repr()})"
-            if id(layer.weight) in self.run.parts.held or self._is_lasting(layer.weight):
+            if any(id(parameter) in self._known for parameter in layer.parameters()):
                 continue
-            self._passing[description] += 1
-            if self._passing[description] == _LEAST_STEPS:
+            self._passing.setdefault(description, set()).add(self.run.steps)
+            if len(self._passing[description]) == _LEAST_STEPS:
                 self.find(
                     [description],
-                    f"A {description} that is no part of the model gets gradients, so it is never trained or saved. "
+                    f"A new {description} is built on every step, so it is never trained or saved. "
                     "Create it once, as an attribute in __init__.",
                 )
-
-    def _is_lasting(self, weight: Tensor) -> bool:
-        """Whether the weight is stored in the model, or has the shape of one that is, like an inner loop's copy."""
-        stored = any(weight is tensor for tensor in self._unregistered.values())
-        return stored or any(weight.shape == p.shape for p in self.run.parts.trainable().values())
 
     def review(self, is_last: bool) -> None:
         run = self.run

@@ -79,7 +79,7 @@ class NotUpdated(Check):
 
     def _find_idle_optimizers(self) -> None:
         run = self.run
-        idle = [name for name, p in run.parts.optimized().items() if not run.stepped.get(run.parts.held[id(p)])]
+        idle = [name for name, p in run.parts.optimized().items() if run.parts.held[id(p)] not in run.stepped]
         self.find(
             [name for name in idle if name in run.ledger.reached and not run.has_moved(name)],
             lambda names: (

@@ -7,6 +7,7 @@ round, and within a round is the same for two workers or ranks.
 import hashlib
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from ...engine.framework import pl
@@ -27,6 +28,9 @@ def _fingerprint(batch: Any) -> bytes | None:
         if is_plain(leaf) and not leaf.is_complex() and leaf.numel():
             digest.update(to_numpy(pick(leaf, _SAMPLE_SIZE)).tobytes())
             entries += leaf.numel()
+        elif isinstance(leaf, np.ndarray):
+            digest.update(leaf.tobytes())
+            entries += leaf.size
         elif isinstance(leaf, str):
             digest.update(leaf.encode(errors="replace"))
             entries += len(leaf)

@@ -11,12 +11,14 @@ from ..run import Run
 
 _LEAST_STEPS = 4
 _LEAST_EPOCH = 4  # steps; with fewer, the two units are nearly the same
-_LONG_WARMUP = 20  # nobody means so many epochs in a run that is no longer
+_LONG_WARMUP = 10  # nobody means so many epochs in a run that is no longer
 _ENDLESS_WARMUP = 200  # nor so many in any run
 _COLLAPSED = 1e-4  # of the highest rate
 _PATIENCE = 32
+_TROUGH = 0.05  # of the run so far; a cycle stays near 0 for less
 _LATE = 0.7  # of the run, from where a rate near 0 is what many schedules want
 _RUNS_TO_AN_END = ("T_max", "total_iters", "total_steps")
+_LENGTHS = (*_RUNS_TO_AN_END, "T_0", "num_training_steps")
 
 
 class Schedule(Check):
@@ -55,7 +57,7 @@ class Schedule(Check):
 
     def _judge_rate(self) -> None:
         run = self.run
-        if self._low_since is None or run.steps - self._low_since < _PATIENCE:
+        if self._low_since is None or run.steps - self._low_since < max(_PATIENCE, _TROUGH * run.steps):
             return
         configs = run.trainer.lr_scheduler_configs
         names = [type(each).__name__ for each in [c.scheduler for c in configs] or run.trainer.optimizers]
@@ -103,13 +105,15 @@ class Schedule(Check):
         return None
 
     def _meant_for_steps(self, scheduler: Any, epochs: float, per_epoch: float, total: float) -> str | None:
-        run_length = f"the run has {epochs:.0f} epoch{'s' * (epochs > 1)}" if epochs < math.inf else "counts epochs"
+        run_length = f"the run has {epochs:.0f} epoch{'s' * (epochs > 1)}" if epochs < math.inf else "that is in epochs"
         warmup = self._warmup(scheduler)
-        if warmup >= _ENDLESS_WARMUP or (warmup >= epochs and (warmup >= _LONG_WARMUP or epochs == 1 < warmup / 5)):
-            return f"it warms up for {warmup:.0f} and {run_length}"
-        for length in _lengths(scheduler):
-            if length > 2 * epochs and (0.75 * total <= length <= 1.1 * total or length == per_epoch):
-                return f"it is {length:.0f} long and {run_length} of {per_epoch} steps"
+        if warmup >= _ENDLESS_WARMUP or warmup >= max(_LONG_WARMUP, epochs):
+            return f"its warm-up is {warmup:.0f} long, and {run_length}"
+        is_stream = math.isinf(per_epoch)  # its epochs cannot be counted, but they are far fewer than its steps
+        for length in _lengths(scheduler, per_epoch, total):
+            is_in_steps = 0.75 * total <= length <= 1.1 * total or length == per_epoch
+            if is_in_steps and (is_stream or length > 2 * epochs):
+                return f"it is {length:.0f} long, like {'an epoch' if length == per_epoch else 'the run'} in steps"
         return None
 
     def _warmup(self, scheduler: Any) -> float:
@@ -150,11 +154,14 @@ def _named_numbers(scheduler: Any) -> dict[str, float]:
     return {name: value for name, value in settings.items() if type(value) in (int, float)}
 
 
-def _lengths(scheduler: Any) -> list[float]:
-    own = [
-        value for name, value in _named_numbers(scheduler).items() if name in (*_RUNS_TO_AN_END, "num_training_steps")
-    ]
-    return own + [length for inner in compat.inner_schedulers(scheduler) for length in _lengths(inner)]
+def _lengths(scheduler: Any, per_epoch: float, total: float) -> list[float]:
+    lengths = [value for name, value in _named_numbers(scheduler).items() if name in _LENGTHS]
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        numbers = source.numbers_in(function)
+        if total in numbers and (per_epoch == total or per_epoch not in numbers):  # else it converts the units itself
+            lengths.append(total)
+    inner = compat.inner_schedulers(scheduler)
+    return lengths + [length for part in inner for length in _lengths(part, per_epoch, total)]
 
 
 def _meant_for_epochs(scheduler: Any, epochs: float, total: float) -> str | None:

@@ -4,11 +4,11 @@ A gradient is stale if it is the same tensor, and not zeros, before every backwa
 GAN that clears its critic only just before the critic's own backward pass is fine, and so is accumulation.
 """
 
-import weakref
 from collections import Counter
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import TensorWeakRef
 
 from ...core.names import short_list
 from ..check import Check, Find
@@ -25,7 +25,7 @@ class StaleGradients(Check):
 
     def __init__(self, run: Run, find: Find) -> None:
         super().__init__(run, find)
-        self._applied: dict[int, dict[str, weakref.ref[Tensor]]] = {}  # by optimizer, while they last
+        self._applied: dict[int, dict[str, TensorWeakRef]] = {}  # by optimizer, while they last
         self._saw_backward: set[int] = set()
         self._steps: Counter[int] = Counter()
         self._carries: Counter[str] = Counter()
@@ -59,7 +59,7 @@ class StaleGradients(Check):
         self._steps[index] += 1
         if self._steps[index] <= _STEPS_WATCHED:
             own = {name: p.grad for name, p in run.parts.parameters.items() if run.parts.held.get(id(p)) == index}
-            self._applied[index] = {name: weakref.ref(grad) for name, grad in own.items() if grad is not None}
+            self._applied[index] = {name: TensorWeakRef(grad) for name, grad in own.items() if grad is not None}
 
 
 def _message(names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Dropout or BatchNorm of a trained part in eval mode, and dropout that is active in validation."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _DROPOUT_CALLS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _ASKS_FOR_IT = re.compile(r"\btrain(ing)?\b|(?<!inplace=)\bTrue\b")
 _PATIENCE = 8
+_MANY_PASSES = 3  # through every dropout layer in one validation step
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
@@ -61,7 +63,9 @@ class WrongMode(Check):
             self._note(module, features is not None and features.requires_grad)
 
     def after_batch(self) -> None:
-        if self.run.is_close and not self.run.compilation.allows_layers:  # the flags can still be read
+        """Under torch.compile the flags can still be read, but a manual step may switch them back and forth."""
+        run = self.run
+        if run.is_close and not run.compilation.allows_layers and run.module.automatic_optimization:
             for module in filter(_depends_on_mode, self.run.parts.modules.values()):
                 self._note(module, False)
 
@@ -112,7 +116,7 @@ class WrongMode(Check):
         self._active = []
         self._inputs = set()
         self._batch = {tensor.data_ptr() for tensor in tensors_in(batch) if tensor.is_floating_point()}
-        self._is_sampling = False
+        self._is_sampling = not self.run.compilation.allows_layers  # there is no telling
 
     def on_validation_call(self, call: Call) -> None:
         if _drops(call):
@@ -128,7 +132,8 @@ class WrongMode(Check):
             self._inputs.add(key)
 
     def end_validation(self) -> None:
-        sites = [] if self._is_sampling else self._active
+        passes = Counter(id(site.module) for site in self._active if isinstance(site.module, _DROPOUTS))
+        sites = [] if self._is_sampling or min(passes.values(), default=0) >= _MANY_PASSES else self._active
         self._active = []
         advice = {self.run.parts.name_of(s.module) or s.line: text for s in sites if (text := self._advice(s))}
         self.find(

@@ -1,0 +1,175 @@
+"""What Checkup names, whom it accuses, and what it costs.
+
+python benchmarks/checkup.py gallery [--seed 0]   beside torchtest2, which must be installed
+python benchmarks/checkup.py healthy [--seed 0]   the healthy tasks of recovery
+python benchmarks/checkup.py lora                 distilgpt2; needs peft and transformers
+python benchmarks/checkup.py cost
+"""
+
+import argparse
+import json
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import healthy_tasks
+import lightning.pytorch as pl
+import spiky_tasks
+import torch
+from gallery import CASES, train
+from torch.utils.data import DataLoader
+
+import lightning_gradkit as gk
+from lightning_gradkit.demo.data import loaders, read_text
+from lightning_gradkit.demo.model import ByteTransformer
+
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "after_batch")
+
+
+class KeepFindings(pl.Callback):
+    """In a file, as a forked rank returns nothing."""
+
+    def __init__(self, checkup, path):
+        self.checkup, self.path = checkup, path
+
+    def on_fit_end(self, trainer, module):
+        if trainer.is_global_zero:
+            self.path.write_text(json.dumps(self.checkup.findings))
+
+
+def findings_of(case, seed):
+    options = {"strategy": "ddp_fork", "devices": case.ranks} if case.ranks > 1 else {}
+    with tempfile.TemporaryDirectory() as folder:
+        checkup, path = gk.Checkup(), Path(folder, "findings.json")
+        train(case, checkup, KeepFindings(checkup, path), seed=seed, **options)
+        return json.loads(path.read_text())
+
+
+def peer_objects(case, seed):
+    """Whether any check of torchtest2 fails, whatever it names. None if it cannot run the case."""
+    import torchtest2
+
+    torch.manual_seed(seed)
+    model = case()
+    if case.ranks > 1 or not model.automatic_optimization:
+        return None
+    model.trainer = pl.Trainer(accelerator="cpu", **{"max_epochs": 4, **QUIET, **model.options})
+    report = torchtest2.check_model(model, *next(iter(model.training_data())), plugin="lightning")
+    return bool(report.failures)
+
+
+def gallery(seed):
+    counts, steps = Counter(), []
+    for case in sorted(CASES, key=lambda case: -case.ranks):
+        found = {finding["check"]: finding["step"] for finding in reversed(findings_of(case, seed))}
+        ours = case.check in found if case.is_bug else bool(found)
+        theirs = peer_objects(case, seed)
+        steps += [found[case.check]] if ours and case.is_bug else []
+        for column, counted in (("all", True), ("ours", ours), ("ran", theirs is not None), ("theirs", theirs)):
+            counts[case.check, case.is_bug, column] += bool(counted)
+            counts["all", case.is_bug, column] += bool(counted)
+        if ours != case.is_bug:
+            print(f"{'Missed' if case.is_bug else 'Accused'}: {case.__name__} {found}")
+    print("| Check | Bugs named | Look-alikes accused | torchtest2: bugs flagged | torchtest2: look-alikes accused |")
+    print("|---|---|---|---|---|")
+    for check in [*sorted({case.check for case in CASES}), "all"]:
+        columns = [(is_bug, *pair) for pair in (("ours", "all"), ("theirs", "ran")) for is_bug in (True, False)]
+        cells = [f"{counts[check, is_bug, part]} of {counts[check, is_bug, whole]}" for is_bug, part, whole in columns]
+        print(f"| {check} | {' | '.join(cells)} |")
+    print(
+        f"Named on step {statistics.median(steps):.0f} in the median, {sum(s < 100 for s in steps)} within 100 steps."
+    )
+
+
+def examine(name, model, loader, **options):
+    checkup = gk.Checkup()
+    pl.Trainer(accelerator="cpu", callbacks=[checkup], **{"max_epochs": 1, **QUIET, **options}).fit(model, loader)
+    print(f"{name}: {len(checkup.findings)} findings, {len(checkup.not_run)} checks not run")
+    for text in [*(finding["message"] for finding in checkup.findings), *checkup.not_run.values()]:
+        print(f"  {text}")
+
+
+def healthy(seed):
+    for name, kind in {**spiky_tasks.TUNING, **spiky_tasks.HELD_OUT}.items():
+        task = kind(seed)
+        examine(name, task, task.loader(), gradient_clip_val=1.0 if task.automatic_optimization else None)
+    torch.manual_seed(seed)
+    examine("digits", healthy_tasks.Classifier(), healthy_tasks.digits(), max_epochs=4)
+    examine("GAN", healthy_tasks.GAN(), healthy_tasks.digits(), max_epochs=4)
+    examine("Wasserstein GAN", healthy_tasks.GAN(wasserstein=True), healthy_tasks.digits(), max_epochs=4)
+
+
+class LoRA(pl.LightningModule):
+    def __init__(self):
+        import peft
+        import transformers
+
+        super().__init__()
+        base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        settings = peft.LoraConfig(r=8, target_modules=["c_attn"], lora_dropout=0.05, task_type="CAUSAL_LM")
+        self.model = peft.get_peft_model(base, settings)
+
+    def training_step(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 3e-4)
+
+
+def lora(seed):
+    import transformers
+
+    torch.manual_seed(seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokens = torch.tensor(tokenizer(bytes(read_text()[:60_000].tolist()).decode(errors="ignore"))["input_ids"])
+    loader = DataLoader(tokens[: 200 * 24].view(200, 24), shuffle=True)
+    examine("LoRA after train()", LoRA().train(), loader)
+    examine("LoRA as from_pretrained leaves it, in eval mode", LoRA(), loader, max_steps=10)
+
+
+def cost(seed):
+    """The processor time inside Checkup's hooks, which is too small to show in the difference of two runs."""
+    spent, marks = Counter(), {}
+
+    def timed(hook):
+        def call(trainer, *args):
+            start = time.thread_time()
+            hook(trainer, *args)
+            spent[trainer.fit_loop.batch_idx >= 200] += time.thread_time() - start
+
+        return call
+
+    class Clock(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            marks[batch_idx] = time.thread_time()
+
+    torch.manual_seed(seed)
+    checkup = gk.Checkup()
+    for name in HOOKS:
+        setattr(checkup, name, timed(getattr(checkup, name)))
+    trainer = pl.Trainer(accelerator="cpu", callbacks=[Clock(), checkup], max_epochs=1, **QUIET)
+    trainer.fit(ByteTransformer(), loaders(read_text(), 501)[0])
+    step = (marks[500] - marks[200]) / 300
+    print(
+        f"From step 200 on: {1e6 * spent[True] / 300:.0f} µs of a {1e3 * step:.1f} ms step, {spent[True] / 300 / step:.2%}."
+    )
+    print(f"The first 200 steps took {(marks[200] - marks[0]) / step - 200:.0f} steps' time more than later ones.")
+    print(f"{len(checkup.findings)} findings, {len(checkup.not_run)} checks not run")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (gallery, healthy, lora, cost)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for logger in ("lightning.pytorch", "lightning.fabric", "lightning_gradkit"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    parts[arguments.part](arguments.seed)
