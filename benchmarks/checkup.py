@@ -155,9 +155,8 @@ def cost(seed):
     trainer = pl.Trainer(accelerator="cpu", callbacks=[Clock(), checkup], max_epochs=1, **QUIET)
     trainer.fit(ByteTransformer(), loaders(read_text(), 501)[0])
     step = (marks[500] - marks[200]) / 300
-    print(
-        f"From step 200 on: {1e6 * spent[True] / 300:.0f} µs of a {1e3 * step:.1f} ms step, {spent[True] / 300 / step:.2%}."
-    )
+    own = spent[True] / 300
+    print(f"From step 200 on: {1e6 * own:.0f} µs of a {1e3 * step:.1f} ms step, {own / step:.2%}.")
     print(f"The first 200 steps took {(marks[200] - marks[0]) / step - 200:.0f} steps' time more than later ones.")
     print(f"{len(checkup.findings)} findings, {len(checkup.not_run)} checks not run")
 

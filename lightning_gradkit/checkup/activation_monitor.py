@@ -74,8 +74,10 @@ class ActivationMonitor(KitCallback):
         self._is_due = self.is_log_step(trainer)
 
     def _training_step(self, root: pl.LightningModule, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._is_due or self._compilation is None:
+        if self._compilation is None:
             return step(*args, **kwargs)
+        if not self._is_due:
+            return self._compilation.run(step, *args, **kwargs)
         self._is_due = False
         self._compilation.search()
         if self._compilation.obstacle is not None:

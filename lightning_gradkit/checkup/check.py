@@ -22,6 +22,7 @@ class Check:
     name: ClassVar[str]
     needs_trace: ClassVar[bool] = False
     needs_gradients: ClassVar[bool] = False
+    needs_ratios: ClassVar[bool] = False
     shares: ClassVar[bool] = False
 
     def __init__(self, run: Run, find: Find) -> None:

@@ -30,7 +30,9 @@ def check_requirements(feature: str) -> None:
 def compiled_frames() -> int:
     """A count that rises whenever torch.compile takes on a function anywhere in the process."""
     utils = sys.modules.get("torch._dynamo.utils")
-    return 0 if utils is None else utils.counters.get("frames", {}).get("total", 0)
+    if utils is None:
+        return 0
+    return utils.counters.get("frames", {}).get("total", 0) + utils.counters.get("stats", {}).get("unique_graphs", 0)
 
 
 def is_compiled(function: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +16,7 @@ from ..engine.framework import pl
 from .check import Check, Find
 from .checks import CHECKS
 from .run import EARLY_STEPS, Run
-from .tracer import Tracer
+from .tracer import Compilation, Tracer
 
 _FIRST_STEPS = 32
 _REVIEW_AT_FIRST = 4  # steps between reviews, also within a look
@@ -23,7 +24,6 @@ _REVIEW_EARLY = 16
 _REVIEW_LATER = 100  # rounded up to a log step
 _POLL_EVERY = 16  # steps between two tests for a thaw, beside the one at the start of each epoch
 _VALIDATIONS_TRACED = 3
-_DEEPSPEED = "DeepSpeed keeps the gradients and the optimizer to itself"
 
 
 class Examination:
@@ -42,6 +42,7 @@ class Examination:
         self._listeners: dict[str, list[Check]] = {}
         interval = max(log_interval, 1)
         self._late_interval = math.ceil(_REVIEW_LATER / interval) * interval
+        self._compilation = Compilation(trainer.lightning_module)
         self._tracer: Tracer | None = None
         self._has_failed = False
         self._has_run_a_batch = False  # the first shows whether the model compiles anything
@@ -53,12 +54,15 @@ class Examination:
         self._guarded(self._open, find)
 
     def _open(self, find: Find) -> None:
-        self._run = Run(self._trainer)
+        self._run = Run(self._trainer, self._compilation)
         for kind in CHECKS:
             if kind.name not in self._names:
                 continue
-            if kind.needs_gradients and isinstance(self._trainer.strategy, pl.strategies.DeepSpeedStrategy):
-                self.not_run[kind.name] = _DEEPSPEED
+            strategy = self._trainer.strategy
+            if (kind.needs_gradients or kind.needs_ratios) and isinstance(strategy, pl.strategies.DeepSpeedStrategy):
+                self.not_run[kind.name] = "DeepSpeed keeps the gradients and the optimizer to itself"
+            elif kind.needs_ratios and isinstance(strategy, pl.strategies.FSDPStrategy) and not self._run.matrices():
+                self.not_run[kind.name] = "FSDPStrategy flattens the weight matrices"
             elif kind.shares or self._trainer.is_global_zero:
                 self._checks.append(kind(self._run, find))
 
@@ -114,7 +118,7 @@ class Examination:
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._wants_trace:
-            return step(*args, **kwargs)
+            return self._compilation.run(step, *args, **kwargs)
         self._wants_trace = False  # a closure may run the step several times
         return self._trace(("begin_trace", "on_layer", "on_call", "end_trace"), step, args, kwargs)
 
@@ -126,7 +130,7 @@ class Examination:
         self._wants_trace = False
         self._has_run_a_batch = True
         if not is_traced:
-            return step(*args, **kwargs)
+            return self._compilation.run(step, *args, **kwargs)
         self._validations += 1
         events = "begin_validation", "on_validation_layer", "on_validation_call", "end_validation"
         return self._trace(events, step, args, kwargs)
@@ -136,7 +140,7 @@ class Examination:
         if self._has_failed:
             return step(*args, **kwargs)
         begin, on_layer, on_call, end = events
-        self._tracer = Tracer(self._run.compilation, partial(self._tell, on_layer), partial(self._tell, on_call))
+        self._tracer = Tracer(self._compilation, partial(self._tell, on_layer), partial(self._tell, on_call))
         self._tell(begin, args[0] if args else None)
         try:
             return self._tracer.run(step, *args, **kwargs)
@@ -145,7 +149,7 @@ class Examination:
             self._tell(end)
 
     def _search_for_compiled_parts(self) -> None:
-        compilation = self._run.compilation
+        compilation = self._compilation
         compilation.search()
         if compilation.obstacle is not None:
             self.not_run.update({check.name: compilation.obstacle for check in self._checks if check.needs_trace})
@@ -212,6 +216,7 @@ class Examination:
         run.steps = self.steps
         run.age += 1
 
+    @np.errstate(all="ignore")  # the weights of a ruined run overflow
     def review(self, is_last: bool) -> None:
         """A collective."""
         self._guarded(self._read)
@@ -228,6 +233,7 @@ class Examination:
         if not self._run.is_looking:
             self._run.list_parts()  # a layer may have been added or replaced
 
+    @np.errstate(all="ignore")
     def _judge(self, is_last: bool) -> None:
         if self._trainer.is_global_zero and not self._has_failed and self._run.looks:
             self._tell("review", is_last)

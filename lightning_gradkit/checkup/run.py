@@ -45,14 +45,14 @@ class Run:
         stepped: The indices of the optimizers that have stepped.
     """
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, compilation: Compilation) -> None:
         self.trainer = trainer
         self.module = trainer.lightning_module
         self.parts = Parts(self.module, trainer.optimizers)
         self.is_sharded = isinstance(trainer.strategy, pl.strategies.FSDPStrategy)
         self.is_sharded |= any(map(is_dtensor, self.parts.parameters.values()))
         self.is_fresh = True
-        self.compilation = Compilation(self.module)
+        self.compilation = compilation
         self.ledger = Ledger()
         self.activity = ActivityLog()
         self.steps = 0
@@ -145,7 +145,8 @@ class Run:
         self._before_step = None
         self.weights = Snapshot(self.matrices()).read()
         names = [name for name, old in before.items() if len(self.weights.get(name, ())) == len(old)]
-        ratios = [rms(self.weights[name] - before[name]) / self.size_of(name, before[name]) for name in names]
+        with np.errstate(all="ignore"):
+            ratios = [rms(self.weights[name] - before[name]) / self.size_of(name, before[name]) for name in names]
         moved = [ratio for ratio in ratios if ratio > 0]
         if ratios and all(map(math.isfinite, ratios)):
             self.ratios[self.steps] = statistics.median(moved or ratios)

@@ -51,11 +51,18 @@ class Compilation:
 
     def __init__(self, root: pl.LightningModule) -> None:
         self._root = root
-        self._frames = compat.compiled_frames()
+        self._has_compiled = False
         self._has_hidden_parts = False
         self._searched_classes: set[type] = set()
         self.entries: list[tuple[nn.Module, str]] = []  # the attributes through which compiled code is entered
         self.names: list[str] = []
+
+    def run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Note whether the step itself compiles anything. A compiled optimizer outside it is no obstacle."""
+        before = compat.compiled_frames()
+        result = step(*args, **kwargs)
+        self._has_compiled |= compat.compiled_frames() != before
+        return result
 
     def search(self) -> None:
         self.entries = []
@@ -68,7 +75,7 @@ class Compilation:
             elif type(module) not in self._searched_classes:
                 self._searched_classes.add(type(module))
                 self._has_hidden_parts |= any(map(compat.is_compiled, source.functions_of(module)))
-        self._has_hidden_parts |= not self.entries and compat.compiled_frames() != self._frames
+        self._has_hidden_parts |= self._has_compiled and not self.entries
 
     @property
     def allows_calls(self) -> bool:
@@ -147,7 +154,7 @@ class Tracer:
                 stack.enter_context(self._patch)
                 self._hide_mode()
                 stack.enter_context(self._mode)
-            return step(*args, **kwargs)
+            return self._compilation.run(step, *args, **kwargs)
 
     def _hide_mode(self) -> None:
         """torch's attention layers leave their fused path, which rounds differently, if they notice a mode."""

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import json
 import pickle
 import warnings
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -201,6 +203,24 @@ def test_a_resumed_run_does_not_repeat_a_finding():
     assert checks_of(first) == ["loss_input"]
     assert resumed.findings == first.findings
     assert incidents.seen == []
+
+
+def test_the_stored_sample_still_silences_its_finding():
+    checkup = gk.Checkup()
+    checkup.load_state_dict(json.loads((Path(__file__).parents[1] / "samples" / "checkup_v1.json").read_text()))
+    train(gradients.HeadLeftOut, checkup, incidents := Incidents(), max_steps=5)
+    assert [incident.details["names"] for incident in incidents.seen] == [["head.bias"]]
+
+
+def test_compiled_code_outside_the_step_hides_nothing():
+    class CompiledUpdate(layers.NegativeBiases):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            halve[0](self.head.bias.detach())
+
+    torch.compiler.reset()
+    halve = [torch.compile(lambda x: x / 2, backend="eager")]
+    train(CompiledUpdate, checkup := gk.Checkup(), max_steps=8)
+    assert (checks_of(checkup), checkup.not_run) == (["dead_units"], {})
 
 
 @pytest.mark.parametrize("checkup", [True, False])

@@ -67,6 +67,7 @@ def _fall(losses: np.ndarray) -> float:
 
 class NotLearning(Check):
     name = "not_learning"
+    needs_ratios = True
 
     def __init__(self, run: Run, find: Find) -> None:
         super().__init__(run, find)

@@ -33,6 +33,7 @@ _SETTLED = 32  # steps
 
 class RateTooHigh(Check):
     name = "rate_too_high"
+    needs_ratios = True
 
     def review(self, is_last: bool) -> None:
         run = self.run
