@@ -110,7 +110,7 @@ class LoRA(pl.LightningModule):
         import transformers
 
         super().__init__()
-        base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_kernels=False)
         settings = peft.LoraConfig(r=8, target_modules=["c_attn"], lora_dropout=0.05, task_type="CAUSAL_LM")
         self.model = peft.get_peft_model(base, settings)
 

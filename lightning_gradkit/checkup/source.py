@@ -69,7 +69,9 @@ def site_of(frame: FrameType | None, outermost: CodeType) -> Site:
     if not callers:
         return Site("an unknown line", "", module)
     named = next((caller for caller in callers if not _is_installed(caller.f_code.co_filename)), callers[0])
-    return Site(f"{os.path.basename(named.f_code.co_filename)}:{named.f_lineno}", _statement(callers[0]), module)
+    file = os.path.basename(named.f_code.co_filename)
+    is_cell = file.startswith("<") or file.removesuffix(".py").isdigit()  # a notebook's cells have no useful names
+    return Site(f"{named.f_code.co_name if is_cell else file}:{named.f_lineno}", _statement(callers[0]), module)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -5,7 +5,8 @@ is no better than a constant guess at the batches' own labels, or if the updates
 """
 
 import math
-from typing import Any
+import statistics
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,24 +25,32 @@ _KINDS = {
     "sub": "squared",
     "l1_loss": "absolute",
 }
-_KEEP_LABELS = frozenset(
-    ("to", "float", "long", "type_as", "view", "reshape", "flatten", "contiguous", "getitem", "squeeze", "unsqueeze")
-)
 _LEAST_STEPS = 64  # for a verdict on tiny updates at the end of a short fit
 _SLOW_START = 150  # steps that a healthy model may spend at chance
 _MOST_STEPS = 1000
 _FIRST_STEPS = 8
 _SETTLING = 16  # steps in which the outputs only find the labels' mean
 _MATCH = 0.25  # how far the step's loss may be from the term that was seen
-_AT_CHANCE = 0.93
+_AT_CHANCE = 0.985
 _HAS_FALLEN = 0.8
 _LEAST_TREND = 0.002
+_SETTLING_TREND = 0.03
 _FLAT = 1.0  # standard errors of the slope
 _FLAT_AT_THE_END = 2.0
 _FALLING = 4.0
 _TINY_UPDATE = 1e-6
 _SMALL_UPDATE = 1e-4
+_ORDINARY_UPDATE = 1e-3
 _LARGE_UPDATE = 0.08
+
+
+class _Term(NamedTuple):
+    """A supervised loss that a traced step computed."""
+
+    step: int
+    kind: str
+    value: float
+    labels: np.ndarray
 
 
 def _constant_guess(kind: str, labels: np.ndarray) -> float:
@@ -57,12 +66,12 @@ def _constant_guess(kind: str, labels: np.ndarray) -> float:
     return float(-sum(share * math.log(share) for share in shares if share > 0))
 
 
-def _fall(losses: np.ndarray) -> float:
+def _fall(losses: np.ndarray, least_share: float) -> float:
     """By how many standard errors a straight line through the losses slopes down. 0 if too little to matter."""
     time = np.linspace(-0.5, 0.5, len(losses))
     slope = time @ losses / (time @ time)
     error = (losses - losses.mean() - slope * time).std() / math.sqrt(time @ time)
-    return 0.0 if -slope < _LEAST_TREND * losses.mean() else float(-slope / max(error, 1e-30))
+    return 0.0 if -slope < least_share * losses.mean() else float(-slope / max(error, 1e-30))
 
 
 class NotLearning(Check):
@@ -72,7 +81,7 @@ class NotLearning(Check):
     def __init__(self, run: Run, find: Find) -> None:
         super().__init__(run, find)
         self._labels = WeakIdKeyDictionary()
-        self._terms: list[tuple[int, str, float, np.ndarray]] = []  # step, kind, value and labels
+        self._terms: list[_Term] = []
 
     def begin_trace(self, batch: Any) -> None:
         for tensor in tensors_in(batch) if self.run.steps < EARLY_STEPS else ():
@@ -85,8 +94,10 @@ class NotLearning(Check):
         return is_plain(value) and value in self._labels
 
     def on_call(self, call: Call) -> None:
-        if call.name in _KEEP_LABELS and is_plain(call.result) and self._is_label(call.input):
-            self._labels[call.result] = True
+        if is_plain(call.result) and self._is_label(call.input) and not call.result.requires_grad:
+            others = [value for value in call.args[1:] if is_plain(value) and value.is_floating_point()]
+            if all(map(self._is_label, others)):  # reshaped, reordered or scaled, but through no layer
+                self._labels[call.result] = True
         if call.name not in _KINDS or not (is_plain(call.result) and call.result.requires_grad):
             return
         labels = next(filter(self._is_label, (call.argument(1, "target"), call.input)), None)
@@ -97,15 +108,16 @@ class NotLearning(Check):
         if (kind == "classes") != labels.is_floating_point():
             values = call.result.detach().float()
             value = float((values.square() if call.name == "sub" else values).mean())
-            self._terms.append((self.run.steps, kind, value, to_numpy(pick(labels))))
+            self._terms.append(_Term(self.run.steps, kind, value, to_numpy(pick(labels))))
 
-    def _chance(self) -> float:
-        """NaN unless one supervised term makes up the loss."""
-        losses = self.run.losses
-        main = [t for t in self._terms if abs(t[2] - losses.get(t[0], math.nan)) <= _MATCH * t[2]]
-        if len({kind for _, kind, _, _ in main}) != 1 or 2 * len(main) <= len({term[0] for term in self._terms}):
+    def _over_chance(self) -> float:
+        """The loss over a constant guess's, on the same labels. NaN unless one supervised term makes up the loss."""
+        terms = [term for term in self._terms if term.step >= _SETTLING]
+        main = [t for t in terms if abs(t.value - self.run.losses.get(t.step, math.nan)) <= _MATCH * t.value]
+        if len({term.kind for term in main}) != 1 or 2 * len(main) <= len({term.step for term in terms}):
             return math.nan
-        return _constant_guess(main[0][1], np.concatenate([labels for _, _, _, labels in main])) or math.nan
+        guess = _constant_guess(main[0].kind, np.concatenate([term.labels for term in main]))
+        return statistics.mean(term.value for term in main) / guess if guess else math.nan
 
     def review(self, is_last: bool) -> None:
         run = self.run
@@ -120,17 +132,15 @@ class NotLearning(Check):
             return
         first = losses[:_FIRST_STEPS].mean()
         late = losses[len(losses) // 2 :]
-        least = late.mean() - 2 * late.std() / math.sqrt(len(late))
-        fall = _fall(losses[_SETTLING:])
-        ratio = float(np.median(list(run.ratios.values())))
-        chance = self._chance()
-        is_at_chance = least >= _AT_CHANCE * chance
-        is_stuck = ratio < _TINY_UPDATE and (is_at_chance or math.isnan(chance))
-        if (
-            least < _HAS_FALLEN * first
-            or fall > _FALLING
-            or not (is_stuck or (is_at_chance and run.steps >= _SLOW_START))
-        ):
+        if late.mean() < _HAS_FALLEN * (first - late.std() / math.sqrt(_FIRST_STEPS)) or late.std() > late.mean():
+            return  # it fell, or is too noisy to tell
+        ratio = statistics.median(run.ratios.values())
+        over_chance = self._over_chance()
+        is_at_chance = over_chance >= _AT_CHANCE
+        is_stuck = ratio < _TINY_UPDATE and (is_at_chance or math.isnan(over_chance))
+        # With ordinary updates, a slight fall at the level of chance is only the outputs finding the labels' mean.
+        fall = _fall(losses[_SETTLING:], _SETTLING_TREND if ratio > _ORDINARY_UPDATE else _LEAST_TREND)
+        if fall > _FALLING or not (is_stuck or (is_at_chance and run.steps >= _SLOW_START)):
             return
         is_final = is_last or run.steps >= _MOST_STEPS
         if run.is_warming_up or fall > (_FLAT_AT_THE_END if is_final else _FLAT):

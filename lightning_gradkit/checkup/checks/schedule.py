@@ -88,7 +88,7 @@ class Schedule(Check):
         advanced = scheduler.last_epoch - self._first_counts[id(config)]
         finished = run.trainer.current_epoch - self._first_epoch
         epochs = run.trainer.max_epochs if math.isinf(per_epoch) else total / per_epoch
-        epochs = math.inf if epochs is None or epochs < 0 else epochs
+        epochs = math.inf if epochs is None or epochs < 0 or math.isinf(epochs) else math.ceil(epochs)
         automatic = run.module.automatic_optimization
         if advanced >= 0.75 * run.steps:
             reason = _meant_for_epochs(scheduler, epochs, total)
