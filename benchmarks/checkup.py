@@ -126,8 +126,8 @@ def lora(seed):
 
     torch.manual_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    tokens = torch.tensor(tokenizer(bytes(read_text()[:60_000].tolist()).decode(errors="ignore"))["input_ids"])
-    loader = DataLoader(tokens[: 200 * 24].view(200, 24), shuffle=True)
+    tokens = torch.tensor(tokenizer(bytes(read_text()[:4000].tolist()).decode(errors="ignore"))["input_ids"])
+    loader = DataLoader(tokens[: 52 * 12].view(52, 12), shuffle=True)
     examine("LoRA after train()", LoRA().train(), loader)
     examine("LoRA as from_pretrained leaves it, in eval mode", LoRA(), loader, max_steps=10)
 
