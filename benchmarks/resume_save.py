@@ -40,7 +40,7 @@ class Images(Dataset):
 
 
 class Gpt2Shapes(L.LightningModule):
-    """Only the first step has gradients for all, which gives AdamW its state."""
+    """Only the first batch has gradients for all, which gives AdamW its state."""
 
     def __init__(self):
         super().__init__()
@@ -53,8 +53,8 @@ class Gpt2Shapes(L.LightningModule):
         for parameter in self.parameters():
             nn.init.constant_(parameter, 0.01)
 
-    def training_step(self, batch):
-        used = self.norm if self.global_step else self
+    def training_step(self, batch, batch_idx):
+        used = self.norm if batch_idx else self
         return sum(parameter.sum() for parameter in used.parameters()) * batch[0, 0, 0, 0]
 
     def configure_optimizers(self):
@@ -110,6 +110,7 @@ def main():
         callbacks=[gk.ExactResume(), timer],
         max_epochs=1,
         limit_train_batches=BATCHES,
+        accumulate_grad_batches=BATCHES,  # one update, so that the ranks exchange their gradients only once
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
