@@ -14,9 +14,9 @@ from .checkup.callback import Checkup
 from .engine import compat
 from .engine.callback import KitCallback
 from .engine.coordinator import members_of
+from .engine.end_status import end_status
 from .engine.framework import pl
 from .engine.incidents import Incident
-from .engine.job import end_status
 from .guards.nonfinite_guard import NonFiniteGuard
 from .records.run_recorder import RunRecorder
 from .report.affordable import findings_within

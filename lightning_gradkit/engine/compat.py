@@ -1,6 +1,5 @@
 """Every access to a private part of Lightning or torch that the engine makes, each with its reason."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
@@ -50,17 +49,6 @@ def require_pass(feature: str, trainer: pl.Trainer) -> None:
     require(feature, trainer.lightning_module, "_buffers")
     if (scaler := active_scaler(trainer)) is not None:
         require(feature, scaler, "_scale", "_per_optimizer_states")
-
-
-def require_replay(feature: str, trainer: pl.Trainer) -> None:
-    """These are first used when a step goes wrong, which may be days into a run."""
-    require(
-        feature,
-        trainer.fit_loop.epoch_loop,
-        "_build_kwargs",
-        "automatic_optimization.optim_progress.optimizer.step.total.completed",
-        "manual_optimization.optim_step_progress.total.completed",
-    )
 
 
 def list_while_restoring(undo: ExitStack, trainer: Any, parts: Sequence[pl.Callback]) -> None:
@@ -143,16 +131,3 @@ def plain_scalar(loss: Tensor) -> Tensor:
     """A loss as a detached scalar. Loss parallelism makes it a DTensor, and ``backward(gradient)`` a vector."""
     loss = local_shard(loss.detach())
     return loss.mean() if loss.ndim else loss
-
-
-def step_arguments(trainer: pl.Trainer, batch: Any, batch_idx: int) -> list[Any]:
-    """What ``training_step`` is called with. Only the loop knows whether it takes the index."""
-    return list(trainer.fit_loop.epoch_loop._build_kwargs(OrderedDict(), batch, batch_idx).values())
-
-
-def global_step_counter(trainer: pl.Trainer) -> Any:
-    """Its ``completed`` is ``trainer.global_step``, which has no setter."""
-    loop = trainer.fit_loop.epoch_loop
-    if trainer.lightning_module.automatic_optimization:
-        return loop.automatic_optimization.optim_progress.optimizer.step.total
-    return loop.manual_optimization.optim_step_progress.total

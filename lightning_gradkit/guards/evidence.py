@@ -16,6 +16,7 @@ from ..engine.framework import pl
 from ..engine.outages import tolerate_outage
 from ..engine.patches import shadow
 from ..engine.paths import join, run_directory, write_atomically
+from .compat import global_step_counter, step_arguments
 from .locator import Locator
 
 BATCH_FORMAT = 1
@@ -71,11 +72,11 @@ class Evidence:
         module, scaler = trainer.lightning_module, compat.active_scaler(trainer)
         with _without_effects(trainer), Locator(module) as locator, torch.enable_grad():
             for batch, batch_idx, global_step, random_states in self._batches:
-                compat.global_step_counter(trainer).completed = global_step  # a loss may start at a certain step
+                global_step_counter(trainer).completed = global_step  # a loss may start at a certain step
                 torch.set_rng_state(random_states[0])
                 for device, state in zip(_cuda_devices(trainer), random_states[1:], strict=True):
                     torch.cuda.set_rng_state(state, device)
-                output = trainer.strategy.training_step(*compat.step_arguments(trainer, batch, batch_idx))
+                output = trainer.strategy.training_step(*step_arguments(trainer, batch, batch_idx))
                 loss = output.get("loss") if isinstance(output, Mapping) else output
                 if module.automatic_optimization and loss is not None:
                     loss = loss / trainer.accumulate_grad_batches
@@ -102,7 +103,7 @@ def _without_effects(trainer: pl.Trainer) -> Iterator[None]:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         shadow(undo, module, "log", lambda *args, **kwargs: None)
         shadow(undo, trainer.strategy, "optimizer_step", lambda _, closure, **kw: closure())
-        undo.callback(setattr, compat.global_step_counter(trainer), "completed", trainer.global_step)
+        undo.callback(setattr, global_step_counter(trainer), "completed", trainer.global_step)
         buffers = BufferKeeper(module)
         buffers.save()
         undo.callback(buffers.restore)

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 from ..core import arguments
 from ..core.names import short_list
 from ..core.norms import combine
-from ..engine import compat
 from ..engine.collectives import gather_objects, has_ranks
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback, pass_of
 from ..engine.step import StepRecord
+from .compat import require_replay
 from .evidence import Evidence
 
 _LAYERS_NAMED = 3
@@ -52,7 +52,7 @@ class Guard(GradientCallback):
     def check_trainer(self, trainer: pl.Trainer) -> None:
         super().check_trainer(trainer)
         if self.locate:
-            compat.require_replay(type(self).__name__, trainer)
+            require_replay(type(self).__name__, trainer)
 
     def save_statistics(self) -> Any:
         return {"in_a_row": dict(self._in_a_row)}

@@ -12,9 +12,9 @@ from ..core import arguments
 from ..engine import compat
 from ..engine.callback import KitCallback
 from ..engine.collectives import gather_objects, has_ranks
+from ..engine.end_status import end_status
 from ..engine.framework import pl
 from ..engine.incidents import log
-from ..engine.job import end_status
 from ..engine.outages import tolerate_outage
 from ..engine.paths import checked_dirpath, is_url, join, run_directory, write_atomically
 from ..engine.record_format import without_secrets

@@ -17,14 +17,15 @@ from ..engine import record_format as record
 from ..engine.callback import KitCallback, states_under_other_keys
 from ..engine.collectives import gather_objects, has_ranks
 from ..engine.coordinator import members_of
+from ..engine.end_status import end_status
 from ..engine.framework import pl
 from ..engine.incidents import Incident
-from ..engine.job import describe_job, end_status, rank_table
 from ..engine.outages import tolerate_outage
 from ..engine.paths import checked_dirpath, join, run_directory
 from .compat import check_logged_values
 from .destination import Destination
 from .hparams import hparams_of
+from .job import describe_job, rank_table
 from .logged import LoggedValues, Moment
 from .writer import RecordWriter
 

@@ -13,11 +13,12 @@ from ..core import arguments
 from ..engine import compat
 from ..engine import record_format as record
 from ..engine.callback import KitCallback
+from ..engine.end_status import end_status
 from ..engine.framework import pl
 from ..engine.incidents import Incident
-from ..engine.job import describe_job, end_status, rank_table
 from ..engine.outages import tolerate_outage
 from .compat import logged_key
+from .job import describe_job, rank_table
 
 _STEP_KEY = "trainer/global_step"
 _SUMMARIES = {

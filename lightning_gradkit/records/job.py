@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .callback import KitCallback
-from .coordinator import coordinator_of, members_of
-from .framework import pl
+from ..engine.callback import KitCallback
+from ..engine.coordinator import members_of
+from ..engine.framework import pl
 
 # Named one by one: the rest of the environment may hold secrets.
 _SLURM_VARIABLES = (
@@ -50,18 +50,3 @@ def rank_table(trainer: pl.Trainer) -> dict[str, list[float]]:
         for callback in members_of(trainer, KitCallback)
         for column, values in getattr(callback, "rank_table", {}).items()
     }
-
-
-def end_status(trainer: pl.Trainer, exception: BaseException | None) -> str:
-    """For ``release``: finished, pre-empted, interrupted or failed."""
-    coordinator = coordinator_of(trainer)
-    if coordinator is not None and coordinator.preempted:
-        return "pre-empted"
-    if exception is None:
-        return "finished"
-    return "interrupted" if is_interruption(exception) else "failed"
-
-
-def is_interruption(exception: BaseException) -> bool:
-    """Ctrl+C and a scheduler's SIGTERM, which Lightning raises as a SystemExit, are no faults of the run."""
-    return isinstance(exception, (KeyboardInterrupt, SystemExit))
