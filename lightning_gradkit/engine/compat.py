@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,11 +26,13 @@ def feature_among(objects: Iterable[Any]) -> str:
 def require_loop(trainer: Any) -> None:
     feature = feature_among([*trainer.callbacks, trainer.precision_plugin])
     require(feature, pl.Callback, "_generate_state_key")
+    require(feature, _launchers(), "_MultiProcessingLauncher")
     if isinstance(trainer.strategy, pl.strategies.DDPStrategy) and not _is_deepspeed(trainer):
         require(feature, trainer.strategy, "_model_averager", "_timeout")
     require(
         feature,
         trainer,
+        "_run_stage",
         "fit_loop.epoch_loop._batches_that_stepped",
         "fit_loop._should_accumulate",
         "_checkpoint_connector.restore_callbacks",
@@ -41,12 +44,28 @@ def _is_deepspeed(trainer: pl.Trainer) -> bool:
     return isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
 
 
+def _launchers() -> Any:
+    return import_module(f"{pl.__name__}.strategies.launchers.multiprocessing")
+
+
+def is_spawned(trainer: pl.Trainer) -> bool:
+    """Whether the ranks are spawned or forked by a parent that waits for their result. No public flag tells."""
+    return isinstance(trainer.strategy.launcher, _launchers()._MultiProcessingLauncher)
+
+
+def wrap_stage(undo: ExitStack, trainer: pl.Trainer, wrapper: Callable) -> None:
+    """No hook brackets the loops of a run, with the sanity check."""
+    wrap(undo, trainer, "_run_stage", wrapper)
+
+
 def require_pass(feature: str, trainer: pl.Trainer) -> None:
     """Call it once the model is wrapped."""
     require_maths(feature)
     require_sharding(feature, trainer.strategy.model or trainer.lightning_module)
     require(feature, Tensor, "_post_accumulate_grad_hooks")
     require(feature, trainer.lightning_module, "_buffers")
+    if isinstance(trainer.strategy.model, nn.parallel.DistributedDataParallel):
+        require(feature, trainer.strategy.model, "parameters_to_ignore")
     if (scaler := active_scaler(trainer)) is not None:
         require(feature, scaler, "_scale", "_per_optimizer_states")
 
@@ -120,6 +139,11 @@ def is_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer) -> list[Tensor]:
     """The flags, one per device, by which the scaler will skip this step and lower its scale."""
     return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+
+
+def reads_grad_scale(optimizer: Optimizer) -> bool:
+    """GradScaler's own sign that ``step`` divides by that attribute. Without it, a write there could go unread."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import compat, parts
+from . import compat, exits, parts
 from .collectives import has_ranks, host_group
 from .framework import check_import_name, pl
 from .gradient_pass import GradientPass
@@ -19,7 +20,7 @@ from .incidents import Announcer
 from .meetings import Meetings, Stage
 from .member import Member
 from .pass_member import PassMember
-from .patches import wrap
+from .patches import shadow
 from .rows import Rows
 
 _Kind = TypeVar("_Kind")
@@ -56,7 +57,7 @@ def join(trainer: pl.Trainer) -> None:
     check_import_name(trainer)
     running = coordinator_of(trainer)
     if running is not None and running.has_begun and trainer.state.fn == "fit":
-        running.finish(trainer, None)  # an error in another callback's on_exception kept its end from us
+        running.finish(trainer, None)  # a hook that failed as the Tuner left kept its end from us
     if coordinator_of(trainer) is None:
         Coordinator().start(trainer)
 
@@ -108,11 +109,15 @@ class Coordinator(pl.Callback):
         self._gather_members(trainer)
         _running[trainer] = self
         self.undo.callback(self._leave, trainer)
-        wrap(self.undo, trainer.strategy, "on_exception", self._finish_anyway(trainer))
+        exits.watch(self.undo, trainer, self, partial(self.finish, trainer))
         compat.list_while_restoring(self.undo, trainer, self._parts)
         if has_ranks(trainer):
             host_group(compat.collective_timeout(trainer))
             self.meetings = Meetings(trainer, self.undo)
+        for part in self._parts:  # as Lightning does for those in its list
+            shadow(self.undo, part, "log", trainer.lightning_module.log)
+            shadow(self.undo, part, "log_dict", trainer.lightning_module.log_dict)
+        self._forward("setup", trainer, trainer.lightning_module, stage=self._stage)
         for member in self.members:
             member.undo = self.undo
             member.attach(trainer, trainer.lightning_module)
@@ -179,15 +184,6 @@ class Coordinator(pl.Callback):
         self._hooks = parts.hook_table([])
         if not self._enlisted:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
-
-    def _finish_anyway(self, trainer: pl.Trainer) -> Callable[..., None]:
-        """The strategy hears of an exception even while the Tuner has swapped the callbacks."""
-
-        def on_exception(original: Callable[[BaseException], None], exception: BaseException) -> None:
-            self.finish(trainer, exception)
-            original(exception)
-
-        return on_exception
 
     def _later_hooks(self, trainer: Any) -> list[Callable[..., None]]:
         """The callbacks' ``on_before_optimizer_step`` methods that run after the pass."""
@@ -261,11 +257,14 @@ class Coordinator(pl.Callback):
         parts.store(self._parts, trainer, checkpoint)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        self._forward("on_exception", trainer, pl_module, exception)
-        self.finish(trainer, exception)
+        try:
+            self._forward("on_exception", trainer, pl_module, exception)
+        finally:
+            self.finish(trainer, exception)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == self._stage:  # not for a validate() that a hook runs inside the fit
+            self._forward("teardown", trainer, pl_module, stage=stage)
             self.finish(trainer, None)
 
 

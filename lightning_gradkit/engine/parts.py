@@ -6,8 +6,9 @@ from typing import Any
 from .framework import pl
 from .member import Member
 
-# Lightning's hooks, but for those of the life cycle and of checkpoints, which the coordinator handles itself.
+# Lightning's hooks, but for those of checkpoints, which the coordinator handles itself.
 HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_") and not name.endswith("_checkpoint")]
+HOOKS += ["setup", "teardown"]
 
 
 def parts_of(owner: Any, trainer: pl.Trainer) -> list[Member]:
@@ -23,10 +24,11 @@ def without_repeats(parts: Iterable[Member]) -> list[Member]:
 
 def hook_table(parts: Sequence[Member]) -> dict[str, list[Callable[..., None]]]:
     """For each hook, the methods of those parts that use it."""
-    return {
-        name: [getattr(part, name) for part in parts if getattr(type(part), name) is not getattr(pl.Callback, name)]
-        for name in HOOKS
-    }
+    return {name: [getattr(part, name) for part in parts if has_hook(part, name)] for name in HOOKS}
+
+
+def has_hook(callback: pl.Callback, name: str) -> bool:
+    return getattr(getattr(callback, name), "__func__", None) is not getattr(pl.Callback, name)
 
 
 def store(parts: Sequence[Member], trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:

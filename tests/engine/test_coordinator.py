@@ -1,8 +1,15 @@
 """Callbacks stand alone, and everything is undone on every way out."""
 
+import gc
+import json
 import math
+import os
 import pickle
+import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -19,7 +26,7 @@ HOOKS = [name for name in vars(pl.Callback) if name.startswith("on_")] + ["setup
 
 def patched_names(trainer):
     owners = [trainer, trainer.strategy, trainer.precision_plugin, trainer.fit_loop, trainer.fit_loop.epoch_loop]
-    owners += [trainer._checkpoint_connector, *trainer.optimizers]
+    owners += [trainer._checkpoint_connector, *trainer.optimizers, *trainer.callbacks]
     return [name for owner in owners for name, value in vars(owner).items() if isinstance(value, _Patch)]
 
 
@@ -86,6 +93,74 @@ def test_clean_up_runs_in_reverse_order_and_past_a_failure():
     assert not patched_names(trainer)
     assert not kit_threads()
     pickle.dumps(trainer.fit_loop.epoch_loop.on_run_start.__func__)
+
+
+class Fails(pl.Callback):
+    def __init__(self, *hooks, error=KeyError):
+        for hook in hooks:
+            setattr(self, hook, self.fail)
+        self.error = error
+
+    def fail(self, *args, **kwargs):
+        raise self.error("in a hook")
+
+
+def status_of_heartbeat():
+    return json.loads(Path("run/heartbeat.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("hooks", "error"),
+    [
+        (["on_fit_start", "on_exception"], KeyError),
+        (["on_train_batch_end", "on_exception"], KeyError),
+        (["on_train_batch_end", "on_exception"], KeyboardInterrupt),
+        (["teardown", "on_exception"], KeyError),
+        (["on_fit_end"], KeyError),
+    ],
+)
+def test_an_earlier_callback_that_fails_leaves_nothing_and_a_second_fit_works(hooks, error):
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    kit = [gk.GradKit(clip=0.2, dirpath="run"), gk.ManualGC(warmup_steps=0), gk.StepCheckpoint(2, background=True)]
+    trainer = make_trainer(Fails(*hooks, error=error), *kit, enable_checkpointing=True)
+    try:
+        with pytest.raises(error, match="in a hook"):
+            trainer.fit(Regression(), as_loader(make_batches()))
+    finally:
+        for number, handler in handlers.items():  # Lightning's to restore, which it had no chance to
+            signal.signal(number, handler)
+    assert not kit_threads()
+    assert not patched_names(trainer)
+    assert gc.isenabled()
+    assert status_of_heartbeat()["state"] == ("failed" if error is KeyError else "interrupted")
+    fit(model := Regression(), make_batches(), *kit[:2])
+    net, _ = reference_run(make_batches(), clip_to(0.2))
+    torch.testing.assert_close(flat_weights(model), flat_weights(net), atol=1e-5, rtol=0)
+
+
+def test_a_later_callback_whose_setup_fails_leaves_nothing():
+    trainer = make_trainer(gk.GradKit(dirpath="run"), Fails("setup"))
+    with pytest.raises(KeyError, match="in a hook"):
+        trainer.fit(Regression(), as_loader(make_batches()))
+    assert not kit_threads()
+    assert not patched_names(trainer)
+    assert status_of_heartbeat()["state"] == "failed"
+
+
+FAILS_IN_A_FORKED_RANK = """
+import lightning_gradkit as gk
+from tests.engine.test_coordinator import Fails, Regression, fit, make_batches
+fit(Regression(), make_batches(), gk.GradKit(dirpath="run"), Fails("on_train_epoch_end"), strategy="ddp_fork")
+"""
+
+
+def test_a_forked_rank_that_fails_ends_its_record():
+    """In a process of its own, as torch cannot fork once autograd has started its threads."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ended = subprocess.run([sys.executable, "-c", FAILS_IN_A_FORKED_RANK], env=environment, capture_output=True)
+    assert b"KeyError: 'in a hook'" in ended.stderr
+    assert status_of_heartbeat()["error"] == "KeyError: 'in a hook'"
+    assert gk.load_run("run").status == "failed"
 
 
 @pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
