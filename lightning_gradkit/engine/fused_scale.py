@@ -9,6 +9,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from ..core import compat, devices
 from ..core.gradients import TINY_FACTOR
+from .compat import reads_grad_scale
 from .framework import pl
 from .pass_member import PassMember
 from .step import StepRecord
@@ -85,7 +86,9 @@ def _is_lightnings_own(hook: Any) -> bool:
 
 def _can_scale(step: StepRecord) -> bool:
     groups = step.optimizer.param_groups
-    if len(step.optimizers) > 1 or hasattr(step.optimizer, "grad_scale") or not all(g.get("fused") for g in groups):
+    if not (reads_grad_scale(step.optimizer) and all(group.get("fused") for group in groups)):
+        return False
+    if len(step.optimizers) > 1 or hasattr(step.optimizer, "grad_scale"):
         return False
     if sum(len(group["params"]) for group in groups) != len(step.layout.parameters):  # one would be divided twice
         return False

@@ -1,6 +1,7 @@
 """A fused optimizer applies the clip itself, wherever nobody could see the difference."""
 
 import math
+import sys
 from functools import partial
 
 import lightning.pytorch as pl
@@ -64,6 +65,19 @@ def test_the_whole_kit_leaves_it_to_the_optimizer():
     with Multiplications() as multiplications:
         fit(model := Regression(optimizer=fused_sgd), make_batches(), gk.GradKit(clip=LIMIT))
     assert multiplications.count == 0
+    assert gradient_norm(model) == pytest.approx(LIMIT, rel=1e-5)
+
+
+def test_an_optimizer_that_no_longer_reads_the_factor_is_not_given_it(monkeypatch):
+    def without_the_protocol(parameters):
+        optimizer = fused_sgd(parameters)
+        del optimizer._step_supports_amp_scaling
+        return optimizer
+
+    module = sys.modules["torch.optim.sgd"]
+    kernel = module.sgd
+    monkeypatch.setattr(module, "sgd", lambda *args, **kwargs: kernel(*args, **{**kwargs, "grad_scale": None}))
+    fit(model := Regression(optimizer=without_the_protocol), make_batches(), gk.GradClip(LIMIT))
     assert gradient_norm(model) == pytest.approx(LIMIT, rel=1e-5)
 
 
