@@ -104,7 +104,8 @@ class GradKit(KitCallback):
 
     def state_for_copy(self) -> dict[str, Any]:
         """In a checkpoint, each part lies under its own key instead, as if it were listed."""
-        states = {part.state_key: state for part in self._parts if (state := part.state_for_copy())}
+        own = [part for part in self._parts if part is not self.clip]  # a given clipper is copied as a setting
+        states = {part.state_key: state for part in own if (state := part.state_for_copy())}
         return {"version": self.state_version, "parts": states}
 
     def load_state(self, state: dict[str, Any]) -> None:

@@ -42,8 +42,9 @@ class KitCallback(Picklable, Member):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "setup" in vars(cls):  # a user's own, which may not call ours
-            cls.setup = _then_join(vars(cls)["setup"])  # type: ignore[method-assign]
+        # A user's own, or that of a mixin, may not call ours.
+        if cls.setup is not KitCallback.setup and ("setup" in vars(cls) or not hasattr(cls.setup, "joins")):
+            cls.setup = _then_join(cls.setup)  # type: ignore[method-assign]
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         join(trainer)
@@ -114,7 +115,7 @@ class KitCallback(Picklable, Member):
         return {"version": self.state_version, **to_host(state)} if state else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict:
+        if "version" in state_dict:  # a subclass's own ``state_dict`` may hold none of ours
             check_state_version(type(self).__name__, state_dict, self.state_version)
             self.load_state(state_dict)
             self._has_run = False
@@ -126,4 +127,5 @@ def _then_join(setup: Callable[..., None]) -> Callable[..., None]:
         setup(self, trainer, *args, **kwargs)
         join(trainer)
 
+    setup_and_join.joins = True  # type: ignore[attr-defined]
     return setup_and_join

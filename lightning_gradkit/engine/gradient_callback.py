@@ -14,6 +14,7 @@ from .framework import pl
 from .gradient_pass import GradientPass
 from .member import Metrics
 from .pass_member import PassMember
+from .pickling import is_ours
 from .step import StepRecord
 
 _TALLIES = "gradient_tallies"
@@ -76,7 +77,7 @@ class GradientCallback(KitCallback, PassMember):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        stages = {name for name in _STAGES if not getattr(cls, name).__module__.startswith("lightning_gradkit.")}
+        stages = {name for name in _STAGES if not is_ours(next(kind for kind in cls.__mro__ if name in vars(kind)))}
         if stages:
             cls.written_by_user = True
         if "judge" in stages:

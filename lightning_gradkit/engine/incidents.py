@@ -65,12 +65,15 @@ class Announcer:
         if kind == "finding":  # each is another matter, and comes once
             log.warning("gradkit, step %d: %s", incident.step, incident.message)
             return
-        continues = incident.step - self._latest_step.get(kind, -2) in (0, 1)
+        continues = self._latest_step.get(kind) in (incident.step, incident.step - 1)
         self._latest_step[kind] = incident.step
         if continues:
             return
         self._episodes[kind] += 1
         count = self._episodes[kind]
-        if count <= _ALWAYS_PRINTED or count.bit_count() == 1:
-            more = f" ({self.counts[kind]} of this kind so far; not all are printed.)" * (count >= _ALWAYS_PRINTED)
+        is_power_of_two = count.bit_count() == 1
+        if count < _ALWAYS_PRINTED or is_power_of_two:
+            more = (
+                "" if count < _ALWAYS_PRINTED else f" ({self.counts[kind]} of this kind so far; not all are printed.)"
+            )
             log.warning("gradkit, step %d: %s%s", incident.step, incident.message, more)

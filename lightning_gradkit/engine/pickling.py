@@ -36,7 +36,7 @@ class Picklable:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if _is_ours(cls) and cls.__name__ in sys.modules[_PACKAGE].__all__:
+        if is_ours(cls) and cls.__name__ in sys.modules[_PACKAGE].__all__:
             cls.__module__ = _PACKAGE  # pickles name the class by this, and only the public path lasts
         if not hasattr(cls.__setstate__, "reads_records"):
             cls.__setstate__ = _reading_records(cls.__setstate__)  # type: ignore[method-assign]
@@ -71,12 +71,12 @@ class Picklable:
         vars(self).update(state)
 
 
-def _is_ours(kind: type) -> bool:
+def is_ours(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "lightning_gradkit"
 
 
 def _kit_class(kind: type) -> Any:
-    return next(each for each in kind.__mro__ if _is_ours(each) and issubclass(each, Picklable))
+    return next(each for each in kind.__mro__ if is_ours(each) and issubclass(each, Picklable))
 
 
 def _seen_as(kind: Any, attributes: Fields) -> Any:
@@ -176,7 +176,8 @@ def _rebuild(callback: Any, record: Fields, set_state: Callable[[Any, Any], None
             f"This {type(callback).__name__} was pickled in version {record[_VERSION_KEY]} of the format, and this "
             f"release reads up to version {_VERSION}. Upgrade lightning-gradkit."
         )
-    kind, attributes = _kit_class(type(callback)), record["attributes"]
+    kind = _kit_class(type(callback))
+    attributes = record["attributes"]
     with _acting_as(kind, callback):
         kind.__init__(callback, **record["settings"])
         if isinstance(attributes, dict):  # the state may be read in the light of a setting, as it is now

@@ -1,6 +1,7 @@
 """What the pass has to do for one optimizer. It follows from the members' flags, and is worked out once a fit."""
 
 from collections.abc import Sequence
+from inspect import isfunction
 
 from .pass_member import PassMember
 
@@ -15,6 +16,9 @@ class Plan:
     """
 
     def __init__(self, members: Sequence[PassMember], optimizer_index: int) -> None:
+        for member in members:
+            if member.written_by_user:
+                _refuse_hidden_names(member)
         self.members = [member for member in members if member.covers(optimizer_index)]
         self.weighing = [member for member in self.members if member.weighs]
         self.measuring = [member for member in self.members if member.measures]
@@ -25,9 +29,19 @@ class Plan:
         has_users = any(member.written_by_user for member in self.measuring)
         self.needs_mean_loss = any(member.needs_mean_loss for member in self.measuring)
         self.reads_entries = has_users or bool(self.editors)
-        self.changes_run = any(m.clips or m.edits or m.weighs or m.needs_mean_loss for m in self.members)
+        self.changes_run = any(each.clips or each.edits or each.weighs or each.needs_mean_loss for each in self.members)
 
-        choices = [(not m.clips, m.norm_type != 2, m.norm_type) for m in self.measuring if m.norm_type]
+        choices = [(not each.clips, each.norm_type != 2, each.norm_type) for each in self.measuring if each.norm_type]
         self.logged_order = min(choices)[2] if choices else 2.0
         orders = {self.logged_order, *(member.norm_type for member in self.measuring if member.norm_type)}
         self.orders = sorted(orders | {2.0} if self.guards or has_users else orders)
+
+
+def _refuse_hidden_names(member: PassMember) -> None:
+    """A user's counter named ``clips`` would switch the clipper off in silence."""
+    for name, value in vars(member).items():
+        hidden = getattr(type(member), name, None)
+        hides_flag = isinstance(getattr(PassMember, name, None), bool) and not isinstance(value, bool)
+        hides_method = isfunction(hidden) and hidden.__module__.startswith("lightning_gradkit.") and not callable(value)
+        if hides_flag or hides_method:
+            raise TypeError(f"{type(member).__name__} sets self.{name}, a name that the kit uses. Rename it.")

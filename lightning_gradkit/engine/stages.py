@@ -42,6 +42,8 @@ def edit(step: StepRecord, editors: Sequence[PassMember], orders: Sequence[float
         if changed and member.written_by_user:  # it may ask for the norm
             step.edited = step.layout.measure(step.positions, step.gradients, orders)
         answer = member.edit(step)
+        if member.written_by_user:  # it may have replaced or dropped a parameter's ``grad``
+            step.find_gradients(writable=True)
         # Measuring may be a collective, so it must not rest on one rank's answer.
         changed |= answer is not False or (member.written_by_user and step.layout.spread)
     if changed:

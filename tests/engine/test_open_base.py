@@ -1,5 +1,6 @@
 """Clippers, guards and listeners that users write."""
 
+import copy
 import math
 
 import lightning.pytorch as pl
@@ -75,6 +76,57 @@ def test_a_guard_that_lets_a_nan_through_is_warned_of():
 
     with pytest.warns(RuntimeWarning, match="Add NonFiniteGuard"):
         fit(Regression(), make_batches(3, {2: math.nan}), Naive())
+
+
+def test_an_edit_may_replace_or_drop_a_gradient():
+    class Replaces(gk.GradientCallback):
+        def edit(self, step):
+            for name, parameter in zip(step.names, step.parameters, strict=True):
+                parameter.grad = 3 * parameter.grad if name.endswith("weight") else None
+
+    def by_hand(parameters):
+        for parameter in parameters:
+            parameter.grad = 3 * parameter.grad if parameter.ndim == 2 else None
+        clip_to(0.2)([parameter for parameter in parameters if parameter.ndim == 2])
+
+    fit(model := Regression(), make_batches(), Replaces(), gk.GradClip(0.2))
+    assert_close(flat_weights(model), reference_run(make_batches(), by_hand)[0])
+
+
+@pytest.mark.parametrize(("name", "value"), [("clips", 0), ("measures", []), ("logs", [])])
+def test_an_attribute_that_would_switch_the_callback_off_is_refused(name, value):
+    setattr(clipper := Proposes(), name, value)
+    with pytest.raises(TypeError, match=f"Proposes sets self.{name}"):
+        fit(Regression(), make_batches(), clipper)
+
+
+class HasHooks:
+    def setup(self, trainer, pl_module, stage):
+        self.calls = [stage]
+
+    def observe(self, step):
+        self.log("mine", step.total_norm())
+
+    def teardown(self, trainer, pl_module, stage):
+        self.calls.append(stage)
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+
+class ProposesWithHooks(HasHooks, Proposes):
+    pass
+
+
+@pytest.mark.parametrize("in_the_kit", [False, True])
+def test_a_clipper_gets_all_of_lightnings_hooks_also_inside_gradkit(in_the_kit):
+    callback = ProposesWithHooks()
+    listed = copy.deepcopy(gk.GradKit(clip=callback, checkup=False) if in_the_kit else callback)
+    trainer, _ = fit(model := Regression(), make_batches(), listed)
+    net, norms = reference_run(make_batches(), clip_to(0.2))
+    assert_close(flat_weights(model), net)
+    assert trainer.logger.column("mine") == pytest.approx(norms, rel=1e-5)
+    assert (listed.clip if in_the_kit else listed).calls == ["fit", "fit"]
 
 
 def test_the_public_members_of_a_step():
