@@ -1,6 +1,7 @@
 """Leaving the clip's multiplication to a fused optimizer, which reads the gradients anyway."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -32,16 +33,14 @@ class FusedScale:
     def __init__(self, later_hooks: LaterHooks) -> None:
         self._later_hooks = later_hooks
         self._in_update = False
-        self._holder: Any = None  # the optimizer that has our factor
+        self._undo = ExitStack()
 
     def start_update(self) -> None:
         self._in_update = True
 
     def end_update(self) -> None:
         self._in_update = False
-        if self._holder is not None:
-            vars(self._holder).pop("grad_scale", None)  # a GradScaler has removed it already
-            self._holder = None
+        self._undo.close()
 
     def takes(self, step: StepRecord, factor: Tensor, members: Sequence[PassMember]) -> bool:
         """Hand the factor to the step's optimizer if that is safe, and return whether it was."""
@@ -53,11 +52,17 @@ class FusedScale:
         if not _can_scale(step) or self._is_watched(step, members):
             return False
         device = step.gradients[0].device
-        self._holder = step.optimizer
         if number is None:
-            self._holder.grad_scale = devices.move(factor.reciprocal(), torch.float32, device)
+            scale = devices.move(factor.reciprocal(), torch.float32, device)
         else:
-            self._holder.grad_scale = torch.full((), 1 / number, dtype=torch.float32, device=device)
+            scale = torch.full((), 1 / number, dtype=torch.float32, device=device)
+        attributes = vars(step.optimizer)
+        if step.scaler is None:  # the step has begun, and we are in its closure
+            attributes.update(grad_scale=scale)
+        else:  # torch 2.4's scaler sets it to None just before the step
+            hook = step.optimizer.register_step_pre_hook(lambda *_: attributes.update(grad_scale=scale))
+            self._undo.callback(hook.remove)
+        self._undo.callback(attributes.pop, "grad_scale", None)  # a scaler has removed it already
         return True
 
     def _is_watched(self, step: StepRecord, members: Sequence[PassMember]) -> bool:

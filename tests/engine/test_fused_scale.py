@@ -61,6 +61,18 @@ def test_it_trains_as_in_float64_with_no_pass_of_its_own(name, kind, scaled, gua
     assert not hasattr(trainer.optimizers[0], "grad_scale")
 
 
+def test_a_scaler_that_overwrites_the_scale_as_in_torch_2_4_does_not_lose_the_clip():
+    class Overwriting(torch.amp.GradScaler):
+        def step(self, optimizer):
+            optimizer.grad_scale = None
+            return super().step(optimizer)
+
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", Overwriting("cpu", 256.0))
+    fit(model := Regression(optimizer=fused_sgd), make_batches(), gk.GradClip(LIMIT), plugins=[plugin])
+    expected, _ = reference_run(make_batches(), clip_to(LIMIT))
+    torch.testing.assert_close(flat_weights(model), flat_weights(expected), atol=2e-4, rtol=0)
+
+
 def test_the_whole_kit_leaves_it_to_the_optimizer():
     with Multiplications() as multiplications:
         fit(model := Regression(optimizer=fused_sgd), make_batches(), gk.GradKit(clip=LIMIT))
