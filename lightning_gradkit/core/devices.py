@@ -96,6 +96,17 @@ def to_host(state: Any) -> Any:
     return state
 
 
+def generator_state(device: torch.device) -> Tensor | None:
+    """The state of an accelerator's random generator, which lives on the host: reading it waits for nothing."""
+    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
+    return backend.get_rng_state(device) if backend and hasattr(backend, "get_rng_state") else None
+
+
+def set_generator_state(device: torch.device, state: Tensor | None) -> None:
+    if state is not None:
+        getattr(torch, device.type).set_rng_state(state, device)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Manual optimization steps inside autocast, which would lower the precision of statistics."""
     kind = device.type

@@ -45,6 +45,11 @@ def gather_objects(value: _Value) -> list[_Value]:
     return values
 
 
+def value_of_rank(trainer: pl.Trainer, value: _Value, rank: int = 0) -> _Value:
+    """One rank's value, on every rank."""
+    return gather_objects(value)[rank] if has_ranks(trainer) else trainer.strategy.broadcast(value, src=rank)
+
+
 def gather_numbers(trainer: pl.Trainer, numbers: list[float]) -> list[list[float]]:
     """Every rank's numbers, on every rank. Several times quicker than objects."""
     if not has_ranks(trainer):

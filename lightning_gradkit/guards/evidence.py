@@ -10,8 +10,10 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from ..core.devices import generator_state, set_generator_state
 from ..engine import compat
 from ..engine.buffers import BufferKeeper
+from ..engine.collectives import value_of_rank
 from ..engine.framework import pl
 from ..engine.outages import tolerate_outage
 from ..engine.patches import shadow
@@ -32,12 +34,12 @@ class Evidence:
         self.dirpath = save_batches if isinstance(save_batches, str) else None
         self.locate = locate
         self.saved = 0
-        self._batches: list[tuple[Any, int, int, list[Tensor]]] = []
+        self._batches: list[tuple[Any, int, int, Tensor, Tensor | None]] = []
 
     def remember(self, trainer: pl.Trainer, batch: Any, batch_idx: int) -> None:
         if self.saves or self.locate:
-            random_states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cuda_devices(trainer))]
-            self._batches.append((batch, batch_idx, trainer.global_step, random_states))
+            random_states = torch.get_rng_state(), generator_state(trainer.strategy.root_device)
+            self._batches.append((batch, batch_idx, trainer.global_step, *random_states))
 
     def forget(self) -> None:
         self._batches = []
@@ -47,10 +49,10 @@ class Evidence:
         if not self.saves or self.saved >= MAX_SAVED_BATCHES:
             return None
         self.saved += 1
-        folder = self.dirpath or join(trainer.strategy.broadcast(run_directory(trainer)), "bad_batches")
+        folder = self.dirpath or join(value_of_rank(trainer, run_directory(trainer)), "bad_batches")
         path = join(folder, f"step{compat.logger_step(trainer)}_rank{rank}.pt")
         written = trainer.global_rank == rank and self._write(path)
-        return path if trainer.strategy.broadcast(written, src=rank) else None
+        return path if value_of_rank(trainer, written, rank) else None
 
     def _write(self, path: str) -> bool:
         batches = [batch for batch, *_ in self._batches]
@@ -71,11 +73,10 @@ class Evidence:
         """Run the batches again under a ``Locator``, and return its finding. All ranks must call it."""
         module, scaler = trainer.lightning_module, compat.active_scaler(trainer)
         with _without_effects(trainer), Locator(module) as locator, torch.enable_grad():
-            for batch, batch_idx, global_step, random_states in self._batches:
+            for batch, batch_idx, global_step, host_state, device_state in self._batches:
                 global_step_counter(trainer).completed = global_step  # a loss may start at a certain step
-                torch.set_rng_state(random_states[0])
-                for device, state in zip(_cuda_devices(trainer), random_states[1:], strict=True):
-                    torch.cuda.set_rng_state(state, device)
+                torch.set_rng_state(host_state)
+                set_generator_state(trainer.strategy.root_device, device_state)
                 output = trainer.strategy.training_step(*step_arguments(trainer, batch, batch_idx))
                 loss = output.get("loss") if isinstance(output, Mapping) else output
                 if module.automatic_optimization and loss is not None:
@@ -88,17 +89,15 @@ def _host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _cuda_devices(trainer: pl.Trainer) -> list[torch.device]:
-    return [device for device in [trainer.strategy.root_device] if device.type == "cuda"]
-
-
 @contextmanager
 def _without_effects(trainer: pl.Trainer) -> Iterator[None]:
     """Let ``training_step`` run without logging, stepping, or changing gradients, buffers or random state."""
     module = trainer.lightning_module
+    device = trainer.strategy.root_device
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(_cuda_devices(trainer)))
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(set_generator_state, device, generator_state(device))
         if hasattr(torch.compiler, "set_stance"):  # compiled code would not call the locator's hooks
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         shadow(undo, module, "log", lambda *args, **kwargs: None)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from ..core.devices import generator_state
 from ..engine import compat
 from . import training_state
 from .compat_loops import Loops
 from .loader_tap import LoaderTap
 from .module_hooks import storable
-from .random_streams import read_device
 from .stages import BETWEEN, TRAINED, Point
 
 _INSIDE_UPDATE = "the checkpoint was taken in the middle of an update"
@@ -31,7 +31,7 @@ class BatchProgress:
         self._fetcher = loops.fetcher_state()
         self._handed = [each.handed for each in taps]
         self._had_ended = [each.current.ended for each in taps]
-        self._device_stream = read_device(trainer.strategy.root_device)
+        self._device_stream = generator_state(trainer.strategy.root_device)
         self._rates = training_state.rates(trainer)
 
     def has_stepped(self) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .reachable import Place, search
 
@@ -44,16 +43,6 @@ class Streams:
 
 def drawn(before: States, after: States) -> list[str]:
     return [name for name in before if before[name] != after[name]]
-
-
-def read_device(device: torch.device) -> Tensor | None:
-    """The state of an accelerator's generator, which lives on the host: reading it waits for nothing."""
-    backend = None if device.type == "cpu" else getattr(torch, device.type, None)
-    return backend.get_rng_state(device) if backend and hasattr(backend, "get_rng_state") else None
-
-
-def write_device(device: torch.device, state: Tensor) -> None:
-    getattr(torch, device.type).set_rng_state(state, device)
 
 
 def torch_generator(state: bytes) -> torch.Generator:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.devices import generator_state
 from ..engine import compat
 from ..engine.framework import pl
 from . import callback_states, compat_loader, training_state
@@ -16,7 +17,7 @@ from .layout import layout_of
 from .loader_tap import LoaderTap, length_of, tap
 from .module_hooks import ModuleHooks
 from .others import foreign_callbacks
-from .random_streams import States, Streams, read_device
+from .random_streams import States, Streams
 from .stages import (
     BETWEEN,
     EPOCH_ENDING,
@@ -103,7 +104,7 @@ class Recorder:
             "loaders": [each.state(finished=loops.is_last_batch() or not in_epoch) for each in self.taps],
             "streams": [each.streams.read() for each in self.taps],
             "other_streams": self.other_streams().read(),
-            "device": [device.type, read_device(device)],
+            "device": [device.type, generator_state(device)],
             "epoch_streams": self.epoch_streams,
             "built": self._build,
             "validation_workers": validation and [compat_loader.has_live_workers(each) for each in validation],

@@ -9,6 +9,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..core.devices import set_generator_state
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.member import Member
@@ -18,7 +19,7 @@ from .compat_parameters import restore_gradients, restore_trainable
 from .epoch_start import start_epoch_again
 from .fast_forward import FastForward
 from .loader_tap import LoaderTap
-from .random_streams import Streams, write_device
+from .random_streams import Streams
 from .recorder import Recorder
 from .self_check import SelfCheck
 from .stages import EPOCH_ENDING, EPOCH_OVER, TRAINED, VALIDATED, Point, is_inside_epoch
@@ -228,8 +229,8 @@ class Replay:
         kind, state = point["device"]
         if kind != device.type:
             self._problems.append(f"the device changed from {kind} to {device.type}")
-        elif state is not None and self._own:
-            write_device(device, state)
+        elif self._own:
+            set_generator_state(device, state)
         if not self._own:  # or it would share its dropout with the rank that it borrowed from
             torch.manual_seed(int(torch.randint(2**62, ())) + self._trainer.global_rank)
 

@@ -1,8 +1,8 @@
 """A second device, "twin", written in Python on torch's PrivateUse1 key.
 
 Its tensors hold real values in host memory. Like CUDA, it refuses to mix them with CPU tensors, apart from CPU
-indices and the 0-dim inputs of pointwise operations. It has no streams, collectives, sparse tensors or
-autocast casting. An exception inside a backward pass aborts the process.
+indices and the 0-dim inputs of pointwise operations, and it has a random generator of its own. It has no streams,
+collectives, sparse tensors or autocast casting. An exception inside a backward pass aborts the process.
 
 Importing this module registers the device for the whole process. ``tests.support.devices`` does that when asked.
 """
@@ -20,7 +20,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 
-_WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
+_WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount", "repeat_interleave"}
 _TAKE_HOST_SCALARS = {"fill", "masked_fill", "where", "eq", "_foreach_mul", "_foreach_add", "_foreach_div"}
 _MISSING_ON_MPS = {"scatter_reduce", "index_copy", "_amp_foreach_non_finite_check_and_unscale", "_amp_update_scale"}
 _GARBAGE = 0x4B
@@ -48,6 +48,7 @@ class Trace(list):
 _rules = Rules()
 _traces = []
 _pending_uploads = []
+_generator = torch.Generator()
 
 
 def set_rules(**changes):
@@ -99,10 +100,13 @@ class _Backend(_DummyBackendModule):
         return [torch.float16, torch.bfloat16]
 
     def get_rng_state(self, device=None):
-        return torch.zeros(1, dtype=torch.uint8)
+        return _generator.get_state()
 
     def set_rng_state(self, state, device=None):
-        assert state.device.type == "cpu"
+        _generator.set_state(state)
+
+    def manual_seed_all(self, seed):
+        _generator.manual_seed(seed)
 
     def synchronize(self, device=None):
         _check_alive()
@@ -189,6 +193,23 @@ def _map(function, value):
     return type(value)([_map(function, each) for each in value]) if type(value) in (list, tuple) else function(value)
 
 
+def _waits_for_indices(name, args):
+    """CUDA uploads an index from the host, and counts the entries of a mask, with a wait."""
+    indices = args[1] if name in ("index", "index_put_", "_index_put_impl_") else ()
+    return any(index is not None and (index.is_cpu or index.dtype == torch.bool) for index in indices)
+
+
+@contextmanager
+def _own_generator():
+    hosts = torch.get_rng_state()
+    torch.set_rng_state(_generator.get_state())
+    try:
+        yield
+    finally:
+        _generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(hosts)
+
+
 def _kernel(op):
     name = op._schema.name.removeprefix("aten::")
     names = [each.name for each in op._schema.arguments]
@@ -204,7 +225,7 @@ def _kernel(op):
         if not name.startswith("empty"):
             _finish_uploads(name)
             launches = _multi_tensor_launches(name, args) if _traces and name.startswith("_foreach_") else 1
-            _note("wait" if name in _WAITING else "launch", name, launches)
+            _note("wait" if name in _WAITING or _waits_for_indices(name, args) else "launch", name, launches)
         views = {}
 
         def to_host(key, argument):
@@ -232,7 +253,7 @@ def _kernel(op):
                 _up(view, original)
         return _map(to_twin, result)
 
-    return run
+    return _own_generator()(run) if torch.Tag.nondeterministic_seeded in op.tags else run
 
 
 def _resize(tensor, size, memory_format=None):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core import arguments
 from ...engine import checkpoint_files, compat
+from ...engine.collectives import value_of_rank
 from ...engine.framework import pl
 from ...engine.gradient_callback import steps_of_batch
 from ...engine.member import Metrics
@@ -194,7 +195,7 @@ class Rollback(Guard):
         trainer = step.trainer
         self._pacing.record.retries = 0
         self._rate_limiter.limits.clear()  # whoever resumes chooses the rate afresh
-        path = join(self.dirpath or trainer.strategy.broadcast(run_directory(trainer)), f"last_good_step{to_step}.ckpt")
+        path = join(self.dirpath or value_of_rank(trainer, run_directory(trainer)), f"last_good_step{to_step}.ckpt")
         written = checkpoint_files.save(trainer, path)
         message = f"{finding} {messages.stop(self.max_retries, path if written else None)}"
         self.flag(step, "rollback", message, None, to_step=to_step, stopped=True)

@@ -14,6 +14,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from ...core.devices import generator_state, set_generator_state
 from ...engine import compat
 from ...engine.framework import pl
 from ...engine.patches import shadow
@@ -111,9 +112,8 @@ def without_traces(trainer: pl.Trainer) -> Iterator[None]:
     """Put back the random streams and the modules' attributes: counters, lists, hidden states and metrics."""
     device = trainer.strategy.root_device
     with ExitStack() as undo:
-        undo.enter_context(pl.utilities.seed.isolate_rng(include_cuda=device.type == "cuda"))
-        if device.type == "mps":
-            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        undo.enter_context(pl.utilities.seed.isolate_rng(include_cuda=False))
+        undo.callback(set_generator_state, device, generator_state(device))
         for module in trainer.lightning_module.modules():
             buffers = compat.buffer_table(module)
             if isinstance(buffers, dict):  # not of a scripted module
