@@ -4,7 +4,8 @@ python benchmarks/steps.py [--device cuda] [--batch 8] [--rounds 3]
 python benchmarks/steps.py --device cpu --tiny
 
 The device is waited for only at the two ends of the timed steps, so the time includes what a guard's wait costs. The
-contenders take turns, and each turn is one logging interval.
+contenders take turns, and each turn is one logging interval. GradKit is timed twice: while its checkup looks closely at
+the run, and after that.
 """
 
 import argparse
@@ -27,6 +28,7 @@ GPT2 = {"words": 50304, "length": 1024, "width": 768, "depth": 12}
 TINY = {"words": 64, "length": 8, "width": 64, "depth": 1}
 HEAD_WIDTH = 64
 WARM_UP = 20
+AFTER_THE_CHECKUP = 200
 CONTENDERS = {
     "stock": lambda: [],
     "GradClip(1.0)": lambda: [gk.GradClip(1.0)],
@@ -75,19 +77,22 @@ class StockGPT(GPT):
 
 
 class Stopwatch(pl.Callback):
-    def __init__(self, steps):
-        self.steps = steps
-        self.times = []
+    def __init__(self, starts, steps):
+        self.marks = {*starts, *(start + steps for start in starts)}
+        self.times = {}
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        if batch_idx in (WARM_UP, WARM_UP + self.steps):
+        if batch_idx in self.marks:
             if pl_module.device.type != "cpu":
                 getattr(torch, pl_module.device.type).synchronize()
-            self.times.append(time.perf_counter())
+            self.times[batch_idx] = time.perf_counter()
 
 
 def turn(name, fused, options):
-    """The seconds a step, and the peak memory in GiB, which only CUDA tells."""
+    """By row: the seconds a step, and the peak memory in GiB, which only CUDA tells."""
+    starts = {name: WARM_UP}
+    if name.startswith("GradKit"):
+        starts = {f"{name} at first": WARM_UP} | ({} if options.short else {f"{name} later": AFTER_THE_CHECKUP})
     size = TINY if options.tiny else GPT2
     on_cuda = options.device == "cuda"
     gc.collect()
@@ -97,9 +102,9 @@ def turn(name, fused, options):
     with torch.device(options.device):
         model = (StockGPT if name == "stock" else GPT)(fused, **size)
     # Frequent words and rare ones, so that there is something to learn.
-    shape = WARM_UP + options.steps + 1, options.batch, size["length"] + 1
+    shape = max(starts.values()) + options.steps + 1, options.batch, size["length"] + 1
     batches = (size["words"] ** torch.rand(shape)).long() - 1
-    stopwatch = Stopwatch(options.steps)
+    stopwatch = Stopwatch(starts.values(), options.steps)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         trainer = pl.Trainer(
             accelerator=options.device,
@@ -115,7 +120,8 @@ def turn(name, fused, options):
         )
         trainer.fit(model, torch.utils.data.DataLoader(batches.pin_memory() if on_cuda else batches, batch_size=None))
     peak = torch.cuda.max_memory_allocated() / 2**30 if on_cuda else float("nan")
-    return (stopwatch.times[1] - stopwatch.times[0]) / options.steps, peak
+    times = stopwatch.times
+    return {row: ((times[start + options.steps] - times[start]) / options.steps, peak) for row, start in starts.items()}
 
 
 def main():
@@ -124,17 +130,21 @@ def main():
     parser.add_argument("--batch", type=int, default=8, help="sequences of 1,024 tokens; 8 need about 12 GiB")
     parser.add_argument("--steps", type=int, default=50, help="timed in each turn")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--short", action="store_true", help="do not train on until the checkup has settled")
     parser.add_argument("--tiny", action="store_true", help="a tiny model, to try the script")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    lines = [f"{'AdamW':8}{'':20}{'ms a step':>10}{'ratio':>8}{'range':>17}{'peak GiB':>10}"]
+    lines = [f"{'AdamW':8}{'':28}{'ms a step':>10}{'ratio':>8}{'range':>17}{'peak GiB':>10}"]
     for fused in (False, True):
-        rounds = [{name: turn(name, fused, options) for name in CONTENDERS} for _ in range(options.rounds)]
-        for name in CONTENDERS:
+        rounds = [{} for _ in range(options.rounds)]
+        for rows in rounds:
+            for name in CONTENDERS:
+                rows.update(turn(name, fused, options))
+        for name in rounds[0]:
             ratios = [each[name][0] / each["stock"][0] for each in rounds]
             lines.append(
-                f"{'fused' if fused else 'default':8}{name:20}{1000 * median(each[name][0] for each in rounds):10.2f}"
+                f"{'fused' if fused else 'default':8}{name:28}{1000 * median(each[name][0] for each in rounds):10.2f}"
                 f"{median(ratios):8.3f}{min(ratios):8.3f} to {max(ratios):.3f}{rounds[-1][name][1]:10.2f}"
             )
     print("\n".join(lines))
