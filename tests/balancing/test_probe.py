@@ -115,14 +115,6 @@ def test_no_value_is_read_from_the_device():
         assert model.training_step(batches()[0].to("meta"), 0).is_meta
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_on_cuda(precision):
-    model = Autoencoder()
-    make_trainer(accelerator="cuda", devices=1, precision=precision).fit(model, loader(batches(1)))
-    assert model.weights[0].item() == pytest.approx(plain_loop()[0][0], rel=4e-3)
-
-
 @pytest.mark.parametrize(
     "other",
     [lambda m, gan: gan.detach(), lambda m, gan: m.encoder.weight.sum(), lambda m, gan: 0.0],

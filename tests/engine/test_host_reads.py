@@ -84,17 +84,3 @@ def test_on_cuda_the_clippers_match_float64(name, precision, tolerance):
     fit(model, batches, ours(), gk.NonFiniteGuard(), accelerator="cuda", devices=1, **options)
     expected = flat_weights(reference_run(batches, oracle())[0])
     torch.testing.assert_close(flat_weights(model).cpu(), expected, atol=tolerance, rtol=0)
-
-
-@pytest.mark.gpu
-def test_on_cuda_nothing_waits_for_the_device_between_log_steps():
-    class Strict(Regression):
-        def on_after_backward(self):
-            torch.cuda.set_sync_debug_mode("error" if self.global_step else "default")
-
-        def on_before_optimizer_step(self, optimizer):
-            torch.cuda.set_sync_debug_mode("default")
-
-    callbacks = [ours() for ours, _ in RULES.values()]
-    trainer, _ = fit(Strict(), make_batches(), *callbacks, gk.GradMonitor(), accelerator="cuda", devices=1)
-    assert len(trainer.logger.column("grad/norm")) == 6

@@ -34,7 +34,7 @@ def timings(device):
     if device == "cpu":
         return [["clip.py", "--only", "2,000 small, fp32"], ["steps.py", "--tiny", "--steps", "5", "--rounds", "1"]]
     is_large = device == "cuda" and torch.cuda.mem_get_info()[0] > GIB_FOR_EIGHT_SEQUENCES * 2**30
-    smaller = ["--batch", "1", "--rounds", "1", "--steps", "50" if device == "cuda" else "10"]
+    smaller = ["--batch", "1", "--rounds", "1", *([] if device == "cuda" else ["--steps", "10", "--short"])]
     return [["clip.py", "--only", "GPT-2"], ["steps.py", *([] if is_large else smaller)]]
 
 
@@ -46,9 +46,10 @@ def main():
     cards = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if device == "cuda" else device
     print(f"{cards}, torch {torch.__version__}, Lightning {lightning.__version__}", flush=True)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "GRADKIT_TEST_DEVICE": device, "PYTHONPATH": path}
+    environment = {**os.environ, "GRADKIT_TEST_DEVICE": device, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
     # Without the main conftest, which needs the other test packages.
-    checks = ["-m", "pytest", "-q", "-rs", "--disable-warnings", "--confcutdir=tests/hardware", "tests/hardware"]
+    checks = ["-m", "pytest", "--confcutdir=tests/hardware", "tests/hardware"]
+    checks += ["-qra", "--tb=short", "--show-capture=stderr", "--disable-warnings"]
     commands = [checks, *([f"benchmarks/{script}", "--device", device, *rest] for script, *rest in timings(device))]
     failed = []
     for command in commands:

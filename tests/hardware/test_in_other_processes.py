@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 
 import pytest
@@ -67,6 +68,9 @@ def check_on_a_rank():
         _, trainer, incidents = train_on_ranks(strategy, make_batches(80, size=size), adamw, *callbacks)
         if trainer.is_global_zero:
             states.assert_returned(incidents)
+    masters = gk.MasterWeightsPrecision("bf16-true")
+    weights, *_ = train_on_ranks("ddp", batches, optimizer, gk.GradKit(clip=0.5), plugins=[masters])
+    torch.testing.assert_close(weights, flat_weights(net), atol=1e-2, rtol=0)
     resuming.check_stops(resuming.shuffled(size * 3), [3], accumulate_grad_batches=2, **on_ranks("ddp"))
     assert dist.get_backend() == {"cuda": "nccl", "cpu": "gloo"}[NAME]
     dist.destroy_process_group()
@@ -93,11 +97,14 @@ def check_a_dead_gpu():
 def run_processes(check, environments):
     command = [sys.executable, __file__, check.__name__]
     processes = [subprocess.Popen(command, env={**os.environ, **each}) for each in environments]
-    try:
-        assert [process.wait(SECONDS) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
+    with ThreadPoolExecutor(len(processes)) as pool:
+        try:
+            # The first failure ends all, as the other ranks would wait for that one.
+            for ended in as_completed([pool.submit(process.wait) for process in processes], SECONDS):
+                assert ended.result() == 0
+        finally:
+            for process in processes:
+                process.kill()
 
 
 @pytest.mark.skipif(os.environ.get("GRADKIT_TEST_DEVICE") not in ("cuda", "cpu"), reason="for CUDA, or a CPU rehearsal")
@@ -106,10 +113,11 @@ def test_ddp_and_fsdp2():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cards = torch.cuda.device_count() if NAME == "cuda" else 2
+    cards = torch.cuda.device_count() if NAME == "cuda" else 1
     size = max(cards, 2)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": size, "NODES": size // cards}
     shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    shared["NCCL_NET"] = "Socket"  # a cluster's own transport does not connect a machine to itself
     environments = []
     for rank in range(size):
         node, local_rank = divmod(rank, cards)

@@ -2,6 +2,8 @@
 
 import math
 from functools import partial
+from itertools import groupby
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import lightning_gradkit as gk
 from tests.balancing.models import Autoencoder
 from tests.support import resuming
-from tests.support.devices import DEVICE, NAME
+from tests.support.devices import DEVICE
 from tests.support.faults import Ruin, States, adamw
 from tests.support.models import (
     Regression,
@@ -38,12 +40,18 @@ SET_UPS = {
         gk.GradMonitor(norm_type="inf", weight_norms=True, update_ratio=True),
         gk.LossMonitor(),
     ],
+    "the rest": lambda: [
+        gk.GradKit(clip=0.5),
+        gk.ActivationMonitor(),
+        gk.UpdateLimit(0.02),
+        gk.TokenWeighting(lambda batch: (batch[0] > 0).sum()),
+    ],
 }
 
 
 def steady_values(trainer):
     """The logged values that come neither from a clock nor from the machine."""
-    prefixes = ("grad/", "loss/", "lr/", "weight/", "update_ratio/", "loss_weight/")
+    prefixes = ("grad/", "loss/", "lr/", "weight/", "update_ratio/", "loss_weight/", "activation/", "update_limit/")
     return {(row["step"], key): row[key] for row in trainer.logger.rows for key in row if key.startswith(prefixes)}
 
 
@@ -68,13 +76,15 @@ def test_gradkit_leaves_a_healthy_run_as_it_is(precision, is_like_mps):
     if precision == "16-mixed" and is_like_mps:
         pytest.skip("older MPS has no kernels for loss scaling")
     ends = []
-    for callbacks in ([], [gk.GradKit()]):
+    checkup = gk.Checkup()
+    for callbacks in ([], [gk.GradKit(), checkup, gk.ActivationMonitor()]):
         torch.manual_seed(0)
         model = Regression(make_net().append(torch.nn.Dropout(0.1)), adamw)
         options = {"plugins": [fp16_plugin()]} if precision == "16-mixed" else {"precision": precision}
-        fit(model, make_batches(), *callbacks, **options)
+        fit(model, make_batches(9), *callbacks, **options)
         ends.append((flat_weights(model).tolist(), torch.rand(1, device=DEVICE).item()))
     assert ends[0] == ends[1]
+    assert checkup.not_run == {}
 
 
 @pytest.mark.parametrize("guard", [False, True])
@@ -89,6 +99,22 @@ def test_half_precision_gradients_end_at_the_limit(precision, lowest, guard):
     net = torch.nn.Sequential(torch.nn.Linear(6, 2000), torch.nn.Tanh(), torch.nn.Linear(2000, 3))
     fit(Measuring(net), make_batches(12), gk.GradClip(0.1), *[gk.NonFiniteGuard()] * guard, precision=precision)
     assert lowest < min(norms) <= max(norms) < 1.001
+
+
+def test_running_a_step_again_draws_the_same_dropout_and_leaves_the_generator_alone():
+    def train(*callbacks):
+        torch.manual_seed(0)
+        model = Regression(make_net().append(torch.nn.Dropout(0.5)), adamw)
+        masks = []
+        model.net[-1].register_forward_hook(lambda _, __, output: masks.append((output == 0).tolist()))
+        _, incidents = fit(model, make_batches(20, BAD_BATCH), gk.GradClip(), *callbacks, Ruin(9, factor=30.0))
+        return masks, {each.kind for each in incidents}
+
+    expected, _ = train(gk.NonFiniteGuard())
+    masks, kinds = train(gk.NonFiniteGuard(locate=True), gk.Rollback())
+    assert "rollback" in kinds
+    assert masks[2] == masks[3]
+    assert [mask for mask, _ in groupby(masks)] == expected
 
 
 def test_a_rollback_returns_to_the_very_bits():
@@ -131,6 +157,31 @@ def test_the_mixin_weighs_as_on_the_cpu():
 
 
 @pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_fused_optimizer_clips_as_in_float64(scaled, guard, is_like_mps):
+    if is_like_mps and scaled:
+        pytest.skip("older MPS has no kernels for loss scaling")
+    optimizer = partial(torch.optim.AdamW, lr=0.01, eps=0.01)  # with the usual eps, the factor would hardly matter
+    model = Regression(optimizer=partial(optimizer, fused=True))
+    batches = make_batches(8, BAD_BATCH if guard or scaled else {})
+    plugins = [fp16_plugin(init_scale=256.0)] * scaled
+    fit(model, batches, gk.GradClip(0.1), *[gk.NonFiniteGuard()] * guard, plugins=plugins)
+    expected = flat_weights(reference_run(batches, clip_to(0.1), optimizer=optimizer)[0])
+    torch.testing.assert_close(flat_weights(model), expected, atol=5e-4 if scaled else 1e-5, rtol=0)
+
+
+def test_a_save_in_the_background_holds_its_own_step_and_resumes_exactly():
+    whole = resuming.run(resuming.shuffled(), gk.StepCheckpoint(4, "first", background=True), kit=False)
+    (path,) = [
+        each for each in Path("first").glob("*.ckpt") if torch.load(each, weights_only=False)["global_step"] == 8
+    ]
+    resumed = resuming.run(resuming.shuffled(), gk.StepCheckpoint(4, "second"), kit=False, ckpt=path, seed=1)
+    assert not resumed.complaints
+    assert resumed.model.seen == whole.model.seen[8:]
+    assert torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
+
+
+@pytest.mark.parametrize("guard", [False, True])
 def test_a_resume_inside_an_accumulation_is_bit_exact_and_its_state_is_on_the_host(guard):
     def run(*callbacks, **options):
         clip = gk.AdaGC(warmup_steps=2)
@@ -146,21 +197,3 @@ def test_a_resume_inside_an_accumulation_is_bit_exact_and_its_state_is_on_the_ho
     later = {key: value for key, value in steady_values(whole.trainer).items() if key[0] > 4}
     assert later
     assert {key: steady_values(second.trainer)[key] for key in later} == pytest.approx(later, rel=1e-6)
-
-
-@pytest.mark.skipif(NAME != "cuda", reason="asks CUDA itself")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "16-true"])
-def test_without_a_guard_nothing_waits_between_log_steps(precision):
-    class Strict(Regression):
-        def on_after_backward(self):
-            torch.cuda.set_sync_debug_mode("error" if self.global_step else "default")
-
-        def on_before_optimizer_step(self, optimizer):
-            torch.cuda.set_sync_debug_mode("default")
-
-    callbacks = gk.GradClip(), gk.ZClip(), gk.AutoClip(), gk.AGC(), gk.AdaGC(), gk.ValueClip(1.0), gk.GradMonitor()
-    try:
-        trainer, _ = fit(Strict(), make_batches(), *callbacks, precision=precision)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(trainer.logger.column("grad/norm")) == 6

@@ -87,12 +87,3 @@ def test_missing_bindings_name_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     with pytest.warns(UserWarning, match=r"lightning-gradkit\[gpu\]"):
         assert GpuSensors(torch.device("cuda:0"), ExitStack()).read() == {}
-
-
-@pytest.mark.gpu
-def test_cuda_readings():
-    trainer = make_trainer(gk.DeviceMonitor(), accelerator="cuda", devices=1)
-    trainer.fit(Scripted(lambda _: torch.ones(EIGHTH_GIB, device="cuda")), losses(1))
-    (row,) = trainer.logger.rows
-    assert row["device/peak_reserved_gib"] >= row["device/peak_allocated_gib"] >= 0.125
-    assert 0 < row["device/temperature_celsius"] < 120

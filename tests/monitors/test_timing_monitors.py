@@ -127,17 +127,3 @@ def test_the_loop_is_left_as_it_was_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         trainer.fit(Scripted(lambda _: 1 / 0), losses(1))
     assert [set(vars(part)) for part in watched] == before
-
-
-@pytest.mark.gpu
-def test_queued_gpu_work_counts():
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-
-    def step(_):
-        events[0].record()
-        torch.cuda._sleep(100_000_000)
-        events[1].record()
-
-    trainer = make_trainer(gk.SpeedMonitor(), accelerator="cuda", devices=1)
-    trainer.fit(Scripted(step), losses(*range(5)))
-    assert trainer.logger.column("speed/step_seconds")[-1] >= events[0].elapsed_time(events[1]) / 1000

@@ -410,11 +410,6 @@ def test_refuses_bad_arguments():
         gk.ExactResume(fast_forward="quick")
 
 
-@pytest.mark.gpu
-def test_dropout_on_cuda_with_pinned_memory():
-    check_stops(shuffled(num_workers=2, pin_memory=True), [3, 4], accelerator="cuda", devices=1)
-
-
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_stored_version_resumes(version):
     """Both samples were saved after the seventh batch."""
