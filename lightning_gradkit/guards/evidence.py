@@ -71,7 +71,8 @@ class Evidence:
 
     def replay(self, trainer: pl.Trainer) -> tuple[str, str] | None:
         """Run the batches again under a ``Locator``, and return its finding. All ranks must call it."""
-        module, scaler = trainer.lightning_module, compat.active_scaler(trainer)
+        module = trainer.lightning_module
+        scaler = compat.active_scaler(trainer)
         with _without_effects(trainer), Locator(module) as locator, torch.enable_grad():
             for batch, batch_idx, global_step, host_state, device_state in self._batches:
                 global_step_counter(trainer).completed = global_step  # a loss may start at a certain step

@@ -18,6 +18,8 @@ from .evidence import Evidence
 
 _LAYERS_NAMED = 3
 _PARAMETERS_RECORDED = 50
+_NOISE_SHARE = 1e-3  # of the usual total norm: a tensor near zero must not seem to have grown most
+_TINY_NORM = 1e-30
 
 
 class Guard(GradientCallback):
@@ -78,7 +80,8 @@ class Guard(GradientCallback):
             return False
         if step.is_scale_search:
             return True
-        count = self._in_a_row[index] = self._in_a_row.get(index, 0) + 1
+        count = self._in_a_row.get(index, 0) + 1
+        self._in_a_row[index] = count
         bad = (~step.before.per_tensor[2.0].isfinite()).nonzero().flatten().tolist()
         names = [step.layout.names[slot] for slot in bad]
         zeroes = self.policy == "zero" and step.scaler is None and count < self.max_consecutive
@@ -126,12 +129,13 @@ class Guard(GradientCallback):
             "norm": step.raw_norm().item(),
             "lr": min(guard.rate_in_effect(step) for guard in _guards_of(step)),
         }
-        norms, usual = step.before.per_tensor[2.0], self._tallies[step.optimizer_index].usual()
+        norms = step.before.per_tensor[2.0]
+        usual = self._tallies[step.optimizer_index].usual()
         if usual is None or usual.shape != norms.shape:
             growth = norms.where(~norms.isfinite(), 0)
         else:
-            details["usual_norm"] = level = combine(usual, 2.0).item()
-            growth = norms / (usual + 1e-3 * level + 1e-30)  # a tensor near zero must not win on noise
+            details["usual_norm"] = combine(usual, 2.0).item()
+            growth = norms / (usual + _NOISE_SHARE * details["usual_norm"] + _TINY_NORM)
         ranked = growth.nan_to_num(math.inf, math.inf).sort(descending=True, stable=True)
         top = zip(ranked.indices[:_LAYERS_NAMED].tolist(), ranked.values.tolist(), strict=False)
         details["layers"] = {step.layout.names[slot]: ratio for slot, ratio in top if ratio > 1}
