@@ -1,15 +1,15 @@
 """Weighing batches by their tokens, so that accumulation and data parallelism give the true gradient."""
 
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..core import arguments
-from ..core.optimizers import parameters_of
+from ..engine.backward_notes import are_gradients_dropped, has_gradients
 from ..engine.collectives import gather_numbers
 from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback, pass_of
@@ -25,6 +25,7 @@ class TokenWeighting(GradientCallback):
 
     Args:
         count_tokens: A function that gives the number of tokens over which a batch's loss is averaged.
+        joint: Set it for several optimizers that share the loss, unless another gradient callback has it.
 
     Example:
         >>> gk.TokenWeighting(lambda batch: (batch["labels"] != -100).sum())
@@ -33,8 +34,8 @@ class TokenWeighting(GradientCallback):
     measures = False
     weighs = True
 
-    def __init__(self, count_tokens: arguments.BatchFunction | str) -> None:
-        super().__init__()
+    def __init__(self, count_tokens: arguments.BatchFunction | str, *, joint: bool = False) -> None:
+        super().__init__(joint=joint)
         function = arguments.function("count_tokens", count_tokens)
         if function is None:
             raise ValueError("count_tokens must be a function that gives the number of tokens in a batch.")
@@ -56,8 +57,8 @@ class TokenWeighting(GradientCallback):
         joined = [each for each in pass_of(trainer).members if each.joint and each.optimizers is None]
         if len(trainer.optimizers) > 1 and not joined:
             raise ValueError(
-                "TokenWeighting needs one loss for all optimizers. If they share one, set joint=True on a gradient "
-                "callback, such as GradClip(joint=True). Otherwise weigh the losses yourself."
+                "TokenWeighting needs one loss for all optimizers. If they share one, pass it joint=True. Otherwise "
+                "weigh the losses yourself."
             )
 
     def on_train_batch_start(
@@ -67,25 +68,24 @@ class TokenWeighting(GradientCallback):
         count = count.sum().item() if hasattr(count, "sum") else count
         self._tokens = arguments.number("The result of count_tokens", count, at_least=0)
         self._is_counted = False
-        if self._was_loaded:
-            self._check_loaded_batches(trainer)
+        if self._was_loaded and not has_gradients(trainer):  # a checkpoint holds them only with ExactResume
+            self._forget_batches()
+        self._was_loaded = False
         if not self._reference:  # all ranks have a first batch
             guess = max(self._tokens, _room_for_tokens(batch))
             self._reference = max(gather_numbers(trainer, [guess]))[0]
 
-    def _check_loaded_batches(self, trainer: pl.Trainer) -> None:
-        """A checkpoint from inside an accumulation holds rank 0's counts, and its gradients only with ExactResume."""
-        self._was_loaded = False
-        if all(parameter.grad is None for each in trainer.optimizers for parameter in parameters_of(each)):
-            self._step_tokens = []
-        elif self._step_tokens and trainer.world_size > 1:
-            warnings.warn(
-                "This resume is not exact: the checkpoint lies inside an accumulation, and holds rank 0's token "
-                "counts only. Save after an update, as StepCheckpoint does.",
-                stacklevel=2,
-            )
+    def on_before_zero_grad(self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer) -> None:
+        """An accumulation may end without a step, as under a scaler when its last batch returns None."""
+        self._forget_batches()
+
+    def _forget_batches(self) -> None:
+        self._step_tokens = []
+        self._is_counted = False
 
     def weigh_backward(self, trainer: pl.Trainer, loss: Tensor) -> float:
+        if not trainer.lightning_module.automatic_optimization and are_gradients_dropped(trainer):
+            self._forget_batches()
         if not self._is_counted:
             self._is_counted = True
             self._step_tokens.append(self._tokens)
@@ -112,8 +112,7 @@ class TokenWeighting(GradientCallback):
     def correction(self, step: StepRecord) -> float:
         trainer = step.trainer
         own = self._step_tokens
-        self._step_tokens = []
-        self._is_counted = False
+        self._forget_batches()
         totals, batches, largest = zip(*gather_numbers(trainer, [sum(own), len(own), max(own, default=0)]), strict=True)
         if not sum(totals):
             return 1.0
@@ -134,6 +133,13 @@ class TokenWeighting(GradientCallback):
         self._has_stepped = state["stepped"]
         self._step_tokens = list(state["step_tokens"])
         self._was_loaded = True
+
+    def save_rank_state(self) -> list[float]:
+        """For ExactResume: inside an accumulation, each rank has counts of its own."""
+        return self._step_tokens
+
+    def load_rank_state(self, state: list[float]) -> None:
+        self._step_tokens = list(state)
 
 
 def _room_for_tokens(batch: Any) -> float:

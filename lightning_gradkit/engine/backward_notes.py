@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..core import devices
+from ..core.optimizers import parameters_of
 from . import compat
 from .framework import pl
 
@@ -15,6 +16,17 @@ def current_scale(trainer: pl.Trainer) -> Tensor | float:
     scaler = compat.active_scaler(trainer)
     scale = None if scaler is None else compat.loss_scale(scaler)
     return 1.0 if scale is None else devices.number_if_free(scale)
+
+
+def has_gradients(trainer: pl.Trainer) -> bool:
+    return any(p.grad is not None for optimizer in trainer.optimizers for p in parameters_of(optimizer))
+
+
+def are_gradients_dropped(trainer: pl.Trainer) -> bool:
+    """Whether nothing is left of earlier backward passes. Sharded parameters may show none while theirs add up."""
+    strategy = trainer.strategy
+    is_sharded = trainer.world_size > 1 and not isinstance(strategy, pl.strategies.DDPStrategy)
+    return not (is_sharded or isinstance(strategy, pl.strategies.DeepSpeedStrategy) or has_gradients(trainer))
 
 
 @dataclass
@@ -37,7 +49,7 @@ class BackwardNotes:
         self.used = False
         if keep_loss or len(trainer.optimizers) > 1:
             self.scale = current_scale(trainer)
-        if keep_loss and weight:
+        if keep_loss and weight and loss.is_floating_point() and loss.numel():  # backward(gradient) takes any tensor
             own = self._unscaled(loss)
             own = own if weight == 1 else own * weight
             self.loss_sum = self.loss_sum + own if self.count else own

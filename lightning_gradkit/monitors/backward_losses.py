@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import devices
-from ..core.optimizers import parameters_of
 from ..engine import compat
+from ..engine.backward_notes import are_gradients_dropped
 from ..engine.framework import pl
 from .learning_rates import optimizer_index
 
@@ -29,7 +29,7 @@ class BackwardLosses:
     @torch.compiler.disable  # training_step may be compiled
     def note_backward(self, trainer: pl.Trainer, scaled_loss: Tensor) -> None:
         # Sharpness-aware steps drop the gradients, and evaluate the same loss again at other weights.
-        if self._unstepped is not None and not _has_gradients(trainer):
+        if self._unstepped is not None and are_gradients_dropped(trainer):
             self._is_second_pass = True
         if self._is_second_pass or not scaled_loss.is_floating_point():
             return
@@ -62,12 +62,3 @@ class BackwardLosses:
 
 def _total(losses: list[_Loss]) -> _Loss:
     return sum(losses[1:], losses[0])
-
-
-def _has_gradients(trainer: pl.Trainer) -> bool:
-    """Sharded parameters may show none while theirs are still being added up."""
-    if trainer.world_size > 1 and not isinstance(trainer.strategy, pl.strategies.DDPStrategy):
-        return True
-    if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-        return True
-    return any(p.grad is not None for optimizer in trainer.optimizers for p in parameters_of(optimizer))

@@ -1,6 +1,7 @@
 """Against one float64 batch of all the tokens of a step."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,19 @@ from hypothesis import strategies as st
 
 import lightning_gradkit as gk
 from tests.support.layouts import Spread
-from tests.support.models import Manual, Regression, batch_loss, clip_to, flat_weights, make_batches, reference_run
+from tests.support.models import (
+    Manual,
+    Regression,
+    TwoOptimizers,
+    as_loader,
+    batch_loss,
+    clip_to,
+    flat_weights,
+    make_batches,
+    reference_run,
+)
+from tests.support.ranks import on_ranks
+from tests.support.resuming import SaveAndDie, run
 from tests.support.trainers import fit, fp16_plugin
 
 COUNTS = [1, 40, 7, 0, 0, 23, 64, 2, 9, 9, 30, 3]
@@ -131,3 +144,58 @@ def test_on_ranks(two_ranks, layout, fp16):
 def test_a_bad_count_is_named(count):
     with pytest.raises(ValueError, match="count_tokens"):
         fit(Masked(), uneven(), gk.TokenWeighting(lambda batch: count))
+
+
+def test_an_accumulation_that_ends_without_a_step_leaves_no_count_behind():
+    class Passes(Masked):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 2 else masked_loss(self.net, batch)
+
+    options = {"accumulate_grad_batches": 3, "plugins": [fp16_plugin(init_scale=256.0)]}
+    fit(model := Passes(), uneven(), gk.TokenWeighting(count_tokens), **options)
+    assert_close(flat_weights(model), reference_run(joined(uneven()[3:], 3), lambda _: None)[0], 1e-3)
+
+
+def test_a_batch_whose_gradients_are_dropped_by_hand_leaves_no_count_behind():
+    class Drops(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(masked_loss(self.net, batch))
+            if batch_idx != 1:
+                self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    fit(model := Drops(), uneven([9, 64, 3, 20]), gk.TokenWeighting(count_tokens))
+    kept = joined(uneven([9, 64, 3, 20]), 1)
+    assert_close(flat_weights(model), reference_run(kept[:1] + kept[2:], lambda _: None)[0])
+
+
+def test_it_joins_the_optimizers_of_one_loss():
+    class OneLoss(TwoOptimizers):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(masked_loss(self.net, batch) / 3)
+            for optimizer in self.optimizers() if batch_idx % 3 == 2 else ():
+                optimizer.step()
+                optimizer.zero_grad()
+
+    fit(model := OneLoss(), uneven(), gk.TokenWeighting(count_tokens, joint=True))
+    assert_close(flat_weights(model), reference_run(joined(uneven(), 3), lambda _: None)[0])
+    with pytest.raises(ValueError, match="joint=True"):
+        fit(OneLoss(), uneven(), gk.TokenWeighting(count_tokens))
+
+
+def test_each_rank_resumes_its_own_counts_inside_an_accumulation(two_ranks):
+    def part(*callbacks, ckpt=None):
+        def loader():
+            return as_loader(uneven()[dist.get_rank() :: 2])
+
+        options = {"accumulate_grad_batches": 3, "max_epochs": 1, "use_distributed_sampler": False}
+        options["strategy_factory"] = partial(on_ranks, "ddp")
+        return run(loader, gk.TokenWeighting(count_tokens), *callbacks, model=Masked, ckpt=ckpt, **options)
+
+    def case():
+        whole = part()
+        part(SaveAndDie(4, "on_train_batch_end"))
+        resumed = part(ckpt="stop.ckpt")
+        return resumed.complaints, torch.equal(flat_weights(resumed.model), flat_weights(whole.model))
+
+    assert two_ranks.run(case) == [([], True)] * 2
