@@ -132,6 +132,94 @@ def test_the_same_with_a_hook_that_unscales_for_a_fused_optimizer():
     assert ending([gk.GradKit()], **options) == ending([], **options)
 
 
+def test_the_same_with_a_hook_that_expects_a_fused_optimizers_scaled_gradients():
+    class ClipsScaled(Regression):
+        def on_before_optimizer_step(self, optimizer):
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1 * self.trainer.scaler.get_scale())
+
+    options = {"kind": ClipsScaled, "precision": "16-mixed", **SET_UPS["fused"]}
+    assert ending([gk.GradKit()], **options) == ending([], **options)
+
+
+def test_its_norms_and_skips_are_true_under_a_fused_optimizer_and_a_scaler():
+    model = Regression(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, fused=True))
+    batches = make_batches(6, {2: math.nan})
+    trainer, incidents = fit(model, batches, gk.GradKit(), plugins=[fp16_plugin(init_scale=100.0, growth_interval=2)])
+    net, norms = reference_run(batches, lambda _: None)
+    torch.testing.assert_close(flat_weights(model), flat_weights(net), atol=2e-3, rtol=0)
+    assert trainer.logger.column("grad/norm") == pytest.approx(norms, rel=3e-3)
+    assert [each.step for each in incidents] == [2]
+
+
+@pytest.mark.parametrize("kind", [Regression, Manual])
+def test_the_same_with_a_hook_that_mends_the_nans_of_every_step(kind):
+    class Mends(kind):
+        def on_after_backward(self):
+            self.net[0].bias.grad[0] = math.nan  # as from the root of 0
+
+        def on_before_optimizer_step(self, optimizer):
+            self.net[0].bias.grad.nan_to_num_(0)
+
+    assert ending([gk.GradKit()], kind=Mends) == ending([], kind=Mends)
+
+
+def test_a_hook_that_reads_gradients_outlives_a_skip_and_the_incident_names_the_first_nan():
+    class OneNaN(ReadsGradients):
+        def on_after_backward(self):
+            if self.global_step == 2:
+                self.net[2].bias.grad[0] = math.nan
+
+    batches = make_batches()
+    fit(stock := Regression(), batches[:2] + batches[3:], gradient_clip_val=0.1)
+    trainer, incidents = fit(model := OneNaN(), batches, gk.GradKit(), gradient_clip_val=0.1)
+    assert torch.equal(flat_weights(model), flat_weights(stock))
+    assert [each.details["parameters"] for each in incidents] == [["net.2.bias"]]
+    assert trainer.callback_metrics["grad/skipped"] == 1
+
+
+def test_names_that_the_module_logs_keep_their_meaning():
+    class OwnNames(Regression):
+        def training_step(self, batch, batch_idx):
+            self.log("grad/norm", 7.0)
+            return batch_loss(self.net, batch)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss/mean", float(self.current_epoch))
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "loss/mean"}]
+
+    trainer = make_trainer(gk.GradKit(), max_epochs=3, log_every_n_steps=4)
+    trainer.fit(OwnNames(), as_loader(make_batches()), as_loader(make_batches(1)))
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.001)
+    assert set(trainer.logger.column("grad/norm")) == {7}
+
+
+def test_odd_tensors_bring_no_error_and_no_complaint():
+    class Odd(Manual):
+        def training_step(self, batch, batch_idx):
+            prediction = self.net(batch[0])
+            for output in (prediction.cfloat(), prediction[:0]):
+                self.optimizers().zero_grad()
+                self.manual_backward(output, gradient=torch.ones_like(output), retain_graph=True)
+            self.optimizers().step()
+
+    model = Odd()
+    model.register_buffer("ragged", torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), persistent=False)
+    assert fit(model, make_batches(3), gk.GradKit(checkup=False))[1] == []
+
+
+@pytest.mark.filterwarnings("error:Weights change without")
+def test_weights_that_a_forward_changes_inside_an_accumulation_are_no_unseen_update():
+    class Lookup(Regression):
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+    fit(Lookup(nn.Embedding(8, 16, max_norm=1.0)), list(torch.arange(8)), gk.GradKit(), accumulate_grad_batches=8)
+
+
 def test_it_steps_aside_for_lbfgs_and_says_so():
     options = {"optimizer": lambda parameters: torch.optim.LBFGS(parameters, 0.01, max_iter=2)}
     with pytest.warns(UserWarning, match="neither guarded nor measured"):

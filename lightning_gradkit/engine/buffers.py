@@ -88,6 +88,7 @@ class BufferKeeper:
             if buffer is not None
             and buffer.dtype != torch.bool
             and buffer.layout is torch.strided
+            and not buffer.is_nested
             and not nn.parameter.is_lazy(buffer)
         }
 

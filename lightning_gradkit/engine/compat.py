@@ -37,6 +37,8 @@ def require_loop(trainer: Any) -> None:
         "fit_loop._should_accumulate",
         "_checkpoint_connector.restore_callbacks",
         "_logger_connector._callback_metrics",
+        "fit_loop.epoch_loop._results",
+        "fit_loop.epoch_loop.val_loop._results",
     )
 
 
@@ -93,6 +95,12 @@ def collective_timeout(trainer: pl.Trainer) -> timedelta | None:
 def callback_metrics(trainer: pl.Trainer) -> dict[str, Any]:
     """The public property computes all of ``self.log`` on each access, and with ``sync_dist`` that is a collective."""
     return trainer._logger_connector._callback_metrics
+
+
+def names_logged_by_module(trainer: pl.Trainer) -> set[str]:
+    """What has gone through ``self.log`` in this fit. The public ``callback_metrics`` does not say who wrote a key."""
+    loop = trainer.fit_loop.epoch_loop
+    return {entry.meta.name for results in (loop._results, loop.val_loop._results) for entry in results.values()}
 
 
 def runs_local_sgd(trainer: pl.Trainer) -> bool:

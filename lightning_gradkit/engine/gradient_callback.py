@@ -57,7 +57,6 @@ class GradientCallback(KitCallback, PassMember):
                 return 0.5 if step.total_norm() > 10 else 1.0
     """
 
-    optional = False  # steps aside with a warning where it cannot work, as GradKit's own do
     _left_out: frozenset[int] = frozenset()
 
     def __init__(

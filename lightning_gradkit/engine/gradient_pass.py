@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core import devices
-from ..core.compat import has_step_hooks
 from ..core.gradients import scale_
 from ..core.names import check_patterns
 from ..core.optimizers import parameters_of
@@ -30,6 +29,7 @@ from .pass_member import PassMember
 from .patches import wrap
 from .plan import Plan
 from .rows import Rows
+from .second_look import SecondLook
 from .skipping import Skipper, Update
 from .step import StepRecord
 from .unseen_updates import UnseenUpdates
@@ -57,6 +57,7 @@ class GradientPass:
         self._plans: dict[int, Plan] = {}
         self._backward = BackwardNotes()
         self._skipper = Skipper()
+        self._second_look = SecondLook(self.run)
         self._fused = FusedScale(later_hooks)
         self._update = Update()
         self._buffers: BufferKeeper | None = None
@@ -83,10 +84,8 @@ class GradientPass:
         wrap(self._undo, trainer.strategy, "optimizer_step", partial(self._make_update, trainer))
         if self._guarded:
             wrap(self._undo, trainer.precision_plugin, "clip_gradients", self._clip_unless_refused)
-        if not trainer.lightning_module.automatic_optimization:
-            for index, optimizer in enumerate(trainer.optimizers):
-                if has_step_hooks(optimizer) and any(member.covers(index) for member in self.members):
-                    self._undo.callback(optimizer.register_step_pre_hook(self._warn_if_bypassed).remove)
+        if any(member.guards and member.optional for member in self.members):
+            self._second_look.install(trainer, self._undo)
 
     def layout(self, trainer: pl.Trainer, index: int) -> Layout:
         """That of an optimizer, or of its joint group."""
@@ -100,9 +99,7 @@ class GradientPass:
             self._buffers = self._buffers or BufferKeeper(trainer.lightning_module)
             self._buffers.save()
         if self._unseen is None:
-            acting = [member for member in self.members if member.clips or member.guards]
-            indices = [index for index in range(len(trainer.optimizers)) if any(m.covers(index) for m in acting)]
-            self._unseen = UnseenUpdates(trainer, indices)
+            self._unseen = UnseenUpdates(trainer, self.members, self._undo, lambda: self._update.passes > 0)
         self.steps = []
         self._backward.start_batch()
         self._batch_ended = False
@@ -142,11 +139,13 @@ class GradientPass:
         if index not in self._plans:
             self._plans[index] = Plan(self.members, index)
         plan = self._plans[index]
-        self._update.passes += 1
         follows = self._joint.follows(index)
         with torch.no_grad(), devices.without_autocast(trainer.strategy.root_device):
             step = self._joint.step if follows else self._decide(trainer, index, plan)
             assert step is not None
+            if self._second_look.is_waiting:
+                return
+            self._update.passes += 1
             self._carry_out(step, optimizer)
             if self._update.passes == 1 or step.vetoed:  # a second gradient, as SAM takes, is no second step
                 self._observe(step, index, plan, follows)
@@ -156,7 +155,9 @@ class GradientPass:
             raise step.error
 
     def _decide(self, trainer: pl.Trainer, index: int, plan: Plan) -> StepRecord:
-        step = StepRecord(trainer, self._joint.group_of(index), self.layout(trainer, index))
+        self.open(trainer)
+        group = self._joint.group_of(index)
+        step = StepRecord(trainer, group, self._layouts.for_step(trainer, group))
         # When training_step returns None under a scaler, Lightning neither unscales nor steps.
         automatic = trainer.lightning_module.automatic_optimization
         if plan.members and not (step.scaler is not None and automatic and not self._backward.ran_in_batch):
@@ -173,10 +174,10 @@ class GradientPass:
         return step
 
     def _find_true_gradients(self, step: StepRecord, optimizer: Optimizer, plan: Plan) -> None:
-        # Lightning leaves the unscaling to a fused optimizer, which comes too late for us.
-        if step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer):
-            step.scaler.unscale_(optimizer)
-            self._update.unscaled_by_us(step.scaler, optimizer)
+        if plan.is_guest and self._second_look.may_wait:
+            step.is_scaled = step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer)
+        else:
+            self._update.unscale(step.scaler, optimizer)
         if len(step.optimizers) > 1:
             self._joint.lead(step, optimizer)
         # Members that only watch must leave a run as it is, to the bit, even where Lightning is wrong.
@@ -198,7 +199,7 @@ class GradientPass:
             stages.correct(step, pending)
             pending = 1.0
         measuring.measure(step, plan, pending)
-        if not step.measured:
+        if not step.measured or (plan.is_guest and self._second_look.postpones(step)):
             return
         self._rows.mark_unreported(step.trainer, plan.measuring)  # the step counts even if a guard raises
         if step.scaler is not None:
@@ -213,7 +214,8 @@ class GradientPass:
                 scale_(step.gradients, factor, may_round_down=pending == 1)
 
     def _carry_out(self, step: StepRecord, optimizer: Optimizer) -> None:
-        if step.measured and step.scaler is not None:
+        if step.measured and step.scaler is not None and not step.is_scaled:
+            self._update.unscale(step.scaler, optimizer)  # a fused one of a joint step has no flags until then
             measuring.share_overflow(step, optimizer)
         if step.vetoed and not step.left_to_scaler:
             self._update.refused = True
@@ -279,12 +281,3 @@ class GradientPass:
         """torch's clip by value fails where there are no gradients."""
         if not self._update.refused:
             original(*args, **kwargs)
-
-    def _warn_if_bypassed(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        # With a closure, this hook runs before Lightning's. Without one, Lightning's has run already.
-        has_closure = kwargs.get("closure") is not None or len(args) > 1
-        if not has_closure and not self._update.passes and self._unseen is not None:
-            self._unseen.warn(
-                f"{type(optimizer).__name__} stepped behind Lightning's back. Step the optimizers that "
-                "self.optimizers() returns."
-            )

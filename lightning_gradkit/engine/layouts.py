@@ -8,7 +8,7 @@ from ..core.compat import fsdp1_hides_parameters, fsdp1_shard_counts, is_dtensor
 from ..core.names import matches, without_wrappers
 from ..core.sharding import Layout
 from . import compat
-from .collectives import has_ranks, host_group
+from .collectives import has_ranks, host_group, on_any_rank
 from .framework import pl
 
 
@@ -17,22 +17,31 @@ class Layouts:
 
     def __init__(self, trainer: pl.Trainer, rank_local: Sequence[str]) -> None:
         self._rank_local = rank_local
-        self._known: dict[int, tuple[list[int], Layout]] = {}
+        self._known: dict[int, tuple[list[int], Layout]] = {}  # with the identities of the listed parameters
         # DDP never averages the gradients of a parameter that was frozen when it wrapped the model.
         self._frozen = [p for p in trainer.lightning_module.parameters() if not p.requires_grad and _is_ddp(trainer)]
         self._thawed = False
 
     def of(self, trainer: pl.Trainer, indices: Sequence[int]) -> Layout:
-        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
-            self._frozen = []
-            self._known = {}
-            self._thawed = True
-        listed = [p for index in indices for group in trainer.optimizers[index].param_groups for p in group["params"]]
-        identities = list(map(id, listed))
-        if indices[0] not in self._known or self._known[indices[0]][0] != identities:
-            parameters = list(dict(zip(identities, listed, strict=True)).values())
-            self._known[indices[0]] = identities, self._build(trainer, parameters)
+        """As of the latest step."""
+        if indices[0] not in self._known:
+            listed = _listed(trainer, indices)
+            parameters = list({id(parameter): parameter for parameter in listed}.values())
+            self._known[indices[0]] = list(map(id, listed)), self._build(trainer, parameters)
         return self._known[indices[0]][1]
+
+    def for_step(self, trainer: pl.Trainer, indices: Sequence[int]) -> Layout:
+        """Call it on all ranks. With uneven shards, each thaws a layer when its own epoch begins."""
+        known = self._known.get(indices[0])
+        has_changed = known is not None and known[0] != list(map(id, _listed(trainer, indices)))
+        if self._frozen:
+            thaws = not self._thawed and any(parameter.requires_grad for parameter in self._frozen)
+            if on_any_rank(trainer, has_changed or thaws):
+                self._thawed = True
+                self._known = {}
+        elif has_changed:
+            del self._known[indices[0]]
+        return self.of(trainer, indices)
 
     def _build(self, trainer: pl.Trainer, parameters: list[Tensor]) -> Layout:
         """A collective, except on one process and under plain DDP, where gradients are equal on all ranks."""
@@ -58,6 +67,10 @@ class Layouts:
             fsdp1_counts=fsdp1_shard_counts(wrapped),
             host_group=host_group(),
         )
+
+
+def _listed(trainer: pl.Trainer, indices: Sequence[int]) -> list[Tensor]:
+    return [p for index in indices for group in trainer.optimizers[index].param_groups for p in group["params"]]
 
 
 def _is_ddp(trainer: pl.Trainer) -> bool:

@@ -23,6 +23,8 @@ def measure(step: StepRecord, plan: Plan, correction: float) -> None:
         norms = norms.on_host()
     if extras is not None:
         step.loss_and_scale = norms.extras.tolist()
+    if step.is_scaled:
+        correction /= step.loss_and_scale[2]
     if correction != 1:
         norms = Norms({p: each * correction for p, each in norms.per_tensor.items()}, norms.present, norms.extras)
     step.before = norms

@@ -24,6 +24,7 @@ class PassMember(Member):
     needs_mean_loss = False  # needs the same loss on all ranks
     weighs = False  # scales the backward passes
     written_by_user = False  # so its answers may differ from rank to rank
+    optional = False  # one of GradKit's own, which steps aside wherever it would disturb a run
     edit_order = 0  # edits do not commute, so they run in a fixed order
     norm_type: float | None = None
     restore_buffers = False

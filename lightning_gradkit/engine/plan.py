@@ -11,6 +11,7 @@ class Plan:
 
     Attributes:
         members: Those that cover the optimizer. ``measuring``, ``weighing`` and so on are parts of them.
+        is_guest: Whether there is only GradKit's own guard, and nothing else that touches the gradients.
         logged_order: The p of ``grad/norm``: the clippers' if they have one, and 2 wherever there is a choice.
         orders: Every p that is measured.
     """
@@ -30,6 +31,8 @@ class Plan:
         self.needs_mean_loss = any(member.needs_mean_loss for member in self.measuring)
         self.reads_entries = has_users or bool(self.editors)
         self.changes_run = any(each.clips or each.edits or each.weighs or each.needs_mean_loss for each in self.members)
+        is_asked_to_act = self.changes_run or has_users or any(member.joint for member in members)
+        self.is_guest = bool(self.guards) and all(guard.optional for guard in self.guards) and not is_asked_to_act
 
         choices = [(not each.clips, each.norm_type != 2, each.norm_type) for each in self.measuring if each.norm_type]
         self.logged_order = min(choices)[2] if choices else 2.0

@@ -74,8 +74,11 @@ class Rows:
         row = {key: value for key, value in zip(metrics, values, strict=True) if not math.isnan(value)}
         if not row:
             return
+        # A name that the module logs keeps its meaning, for its schedulers, checkpoints and charts.
+        taken = compat.names_logged_by_module(trainer)
+        public = {key: value for key, value in row.items() if key not in taken}
         callback_metrics = compat.callback_metrics(trainer)
-        for key, value in row.items():
+        for key, value in public.items():
             if not _PER_LAYER.match(key):
                 callback_metrics[key] = torch.tensor(value, dtype=torch.float32, device="cpu")
         if not trainer.is_global_zero:
@@ -85,7 +88,7 @@ class Rows:
             member.write_row(trainer, step, row)
         for logger in trainer.loggers:
             try:
-                logger.log_metrics(dict(row), step=step)
+                logger.log_metrics({**public, "epoch": epoch}, step=step)
                 logger.save()
             except Exception as error:  # noqa: BLE001 - its service is down, or it expects other keys than ours
                 message = f"{type(logger).__name__} failed, and training goes on. {type(error).__name__}: {error}"

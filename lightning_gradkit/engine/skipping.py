@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..core.compat import local_shard
 from ..core.optimizers import parameters_of
+from . import compat
 from .framework import pl
 from .patches import wrap
 
@@ -34,10 +35,14 @@ class Update:
         self.used_closure = False  # for a backward
         self._undo: ExitStack | None = None
 
-    def unscaled_by_us(self, scaler: GradScaler, optimizer: Optimizer) -> None:
-        """A user's hook may unscale for a fused optimizer too, which the scaler would refuse as a second time."""
+    def unscale(self, scaler: GradScaler | None, optimizer: Optimizer) -> None:
+        """Lightning leaves the unscaling to a fused optimizer, which comes too late for the pass."""
+        if scaler is None or compat.is_unscaled(scaler, optimizer):
+            return
+        scaler.unscale_(optimizer)
 
         def unscale_(original: Callable[[Optimizer], None], other: Any) -> None:
+            """A user's hook may do the same, which the scaler would refuse as a second time."""
             if other.param_groups is not optimizer.param_groups:
                 original(other)
 

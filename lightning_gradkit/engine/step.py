@@ -98,6 +98,7 @@ class StepRecord(GradientStep):
         self.nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
         self.error: Exception | None = None  # raised once the step is counted and undone
         self.has_gradients = False
+        self.is_scaled = False  # the gradients are left for a fused optimizer to unscale; the norms are true
         self.measured = False
         self.guarded = False
         self.vetoed = False

@@ -1,16 +1,20 @@
 """Noticing weights that change without an optimizer step that Lightning, and so the pass, would see."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from ..core.compat import local_shard
+from ..core.compat import has_step_hooks, local_shard
 from ..core.optimizers import parameters_of
 from . import compat
 from .framework import pl
+from .pass_member import PassMember
 from .step import StepRecord
 
 _TENSORS = 8  # watched for each optimizer
@@ -23,7 +27,8 @@ class _Sample:
     """Some entries of some parameters that no step has had gradients for yet."""
 
     def __init__(self, parameters: Sequence[Tensor], cause: str) -> None:
-        usable = [p for p in parameters if p.requires_grad and not is_lazy(p) and p.is_floating_point()]
+        trained = [p for p in parameters if p.requires_grad and not is_lazy(p) and p.is_floating_point()]
+        usable = [parameter for parameter in trained if parameter.layout is torch.strided]
         self.parameters = usable[-_TENSORS:]
         self.cause = cause
         self._entries = self._read()
@@ -44,7 +49,11 @@ class _Sample:
 class UnseenUpdates:
     """In an ordinary run, each optimizer's first step ends the watch on it before anything is compared."""
 
-    def __init__(self, trainer: pl.Trainer, indices: Sequence[int]) -> None:
+    def __init__(
+        self, trainer: pl.Trainer, members: Sequence[PassMember], undo: ExitStack, pass_has_run: Callable[[], bool]
+    ) -> None:
+        self._pass_has_run = pass_has_run  # in the update that is being made
+        self._trainer = trainer
         self._batches = 0
         self._samples: dict[int | None, _Sample] = {}
         everything = list(trainer.lightning_module.parameters())
@@ -52,9 +61,13 @@ class UnseenUpdates:
         if hooked or not any(map(parameters_of, trainer.optimizers)):
             cause = "They seem to be updated inside backward, where no norm is known yet. Use an ordinary optimizer."
             self._samples[None] = _Sample(hooked or everything, cause)
-        for index in indices:
-            cause = "Update them with step() or step(closure=...) on what self.optimizers() returns."
-            self._samples[index] = _Sample(parameters_of(trainer.optimizers[index]), cause)
+        for index, optimizer in enumerate(trainer.optimizers):
+            covering = [member for member in members if member.covers(index)]
+            if any(member.clips or member.guards for member in covering):
+                cause = "Update them with step() or step(closure=...) on what self.optimizers() returns."
+                self._samples[index] = _Sample(parameters_of(optimizer), cause)
+            if covering and has_step_hooks(optimizer) and not trainer.lightning_module.automatic_optimization:
+                undo.callback(optimizer.register_step_pre_hook(self._warn_if_bypassed).remove)
 
     def note_step(self, step: StepRecord) -> None:
         if not (self._samples and step.has_gradients):
@@ -70,11 +83,21 @@ class UnseenUpdates:
             self._samples = {}
         if self._batches.bit_count() > 1:  # comparing waits for the device, so it is done ever more rarely
             return
-        for sample in self._samples.values():
-            if sample.keeps_changing():
-                self.warn(f"Weights change without an optimizer step that Lightning sees. {sample.cause}")
+        for index, sample in self._samples.items():
+            # Before an accumulation's step, a forward may change weights too, as an embedding with max_norm does.
+            if (index is None or not compat.is_accumulating(self._trainer)) and sample.keeps_changing():
+                self._warn(f"Weights change without an optimizer step that Lightning sees. {sample.cause}")
                 return
 
-    def warn(self, what: str) -> None:
+    def _warn_if_bypassed(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # With a closure, this hook runs before Lightning's. Without one, Lightning's has run already.
+        has_closure = kwargs.get("closure") is not None or len(args) > 1
+        if not has_closure and not self._pass_has_run():
+            self._warn(
+                f"{type(optimizer).__name__} stepped behind Lightning's back. Step the optimizers that "
+                "self.optimizers() returns."
+            )
+
+    def _warn(self, what: str) -> None:
         self._samples = {}
         warnings.warn(f"{what} Until then they are not clipped, guarded or logged.", RuntimeWarning, stacklevel=2)

@@ -31,8 +31,7 @@ class Replicas:
             return True
         if not (self._averaged and self._backward_was_averaged):
             return False
-        # DDP never averages a parameter that was frozen when it wrapped the model.
-        return all(p in self._averaged or not p.requires_grad for o in optimizers for p in parameters_of(o))
+        return all(p in self._averaged for optimizer in optimizers for p in parameters_of(optimizer))
 
 
 def _averaged_parameters(trainer: pl.Trainer) -> set[Tensor]:
@@ -43,7 +42,9 @@ def _averaged_parameters(trainer: pl.Trainer) -> set[Tensor]:
         or dist.get_world_size(model.process_group) != trainer.world_size
         or compat.runs_local_sgd(trainer)
         or any(map(is_dtensor, model.parameters()))
+        # DDP never averages these, and with uneven shards each rank may thaw them at a step of its own.
+        or not all(parameter.requires_grad for parameter in model.parameters())
         or any(getattr(callback, "rank_local", None) for callback in members_of(trainer, KitCallback))
     ):
         return set()
-    return {parameter for parameter in model.parameters() if parameter.requires_grad}
+    return set(model.parameters())

@@ -93,3 +93,16 @@ def test_misuse_is_named():
         fit(OneLoss(), make_batches(), gk.GradClip(optimizers=0), gk.NonFiniteGuard(joint=True))
     with pytest.warns(UserWarning, match="Remove joint=True"):
         fit(TwoOptimizers(), make_batches(), gk.GradClip(joint=True))
+
+
+@pytest.mark.parametrize("nan_loss", [False, True])
+def test_fused_optimizers_under_a_scaler_skip_together(nan_loss):
+    class OverflowsInTheFirst(OneLoss):
+        def on_after_backward(self):
+            if self.trainer.fit_loop.batch_idx == 2:
+                self.net[0].bias.grad.fill_(math.inf)
+
+    model = OverflowsInTheFirst(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, fused=True))
+    batches = make_batches(5, {2: math.nan} if nan_loss else {})
+    fit(model, batches, gk.GradClip(0.2, joint=True), gk.NonFiniteGuard(), plugins=[fp16_plugin(init_scale=16.0)])
+    assert_close(flat_weights(model), reference_run(batches[:2] + batches[3:], clip_to(0.2))[0], 1e-3)

@@ -209,3 +209,30 @@ def test_a_rank_without_validation_batches_does_not_hold_up_the_broadcast_of_buf
         return trainer.logger.column("loss/validation")
 
     assert two_ranks.run(run)[0] == [3, 3]
+
+
+@pytest.mark.parametrize("joins_optimizer", [False, True])
+def test_a_layer_that_each_rank_thaws_in_its_own_epoch(two_ranks, joins_optimizer):
+    class Thaws(Regression):
+        def configure_optimizers(self):
+            return self.make_optimizer((self.net[2:] if joins_optimizer else self).parameters())
+
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.net[0].requires_grad_(True)
+                if joins_optimizer:
+                    self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+
+    def run():
+        ends = []
+        for callbacks in ([], [gk.GradKit(dirpath="run")]):
+            model = Thaws()
+            model.net[0].requires_grad_(False)
+            plugin = gk.SyncedMixedPrecision(scaler=gk.SyncedGradScaler("cpu", 16.0))
+            ddp_trainer(*callbacks, max_steps=8, plugins=[plugin]).fit(model, stream(make_batches(own(5, 3))))
+            ends.append(flat_weights(model).tolist())
+        return ends[0] == ends[1], model.trainer.callback_metrics["grad/norm"].item()
+
+    first, second = two_ranks.run(run)
+    assert first == second
+    assert first[0]
