@@ -75,6 +75,7 @@ def test_it_copies_as_its_settings_and_state_before_during_and_after_a_fit(name)
             assert settings_of(twin) == settings_of(callback)
             assert state_of(twin) == state_of(callback)
         assert modules_named(callback) <= {"lightning_gradkit"}
+        assert b"torch._utils" not in pickle.dumps(callback)  # a temporary tensor would not reach a spawned rank
         assert len(pickle.dumps(callback)) < LARGEST_PICKLE
         kept.append(twins[2])
 

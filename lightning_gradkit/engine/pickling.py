@@ -11,6 +11,7 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import old_pickles
@@ -19,6 +20,7 @@ from .member import Member
 
 _VERSION = 1
 _VERSION_KEY = "gradkit_pickle"
+_TENSOR_KEY = "gradkit_tensor"
 _PACKAGE = __name__.removesuffix(".engine.pickling")
 _BAR_SWITCH = "_enabled"  # what a progress bar's disable() sets
 _PLAIN = (type(None), bool, int, float, str, PurePath)
@@ -126,7 +128,7 @@ def _record(kind: Any, attributes: Fields, source: Any, state: Fields) -> Fields
         refused = {each.name: settings.pop(each.name) for each in parameters if each.default is not each.empty}
         fresh = kind(**settings)
     rest = {name: value for name, value in attributes.items() if name in refused or _must_keep(fresh, name, value)}
-    return {_VERSION_KEY: _VERSION, "settings": settings, "state": _on_host(state), "attributes": rest}
+    return {_VERSION_KEY: _VERSION, "settings": settings, "state": _without_tensors(state), "attributes": rest}
 
 
 def _must_keep(fresh: Any, name: str, value: Any) -> bool:
@@ -147,13 +149,24 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (list, tuple) else isinstance(value, _PLAIN)
 
 
-def _on_host(state: Any) -> Any:
-    """A copy that shares nothing with a callback, nor with the other ranks that a pickle was sent to."""
+def _without_tensors(state: Any) -> Any:
+    """ddp_spawn would share a tensor through a file descriptor, which a temporary one closes before a rank starts."""
+    if isinstance(state, Tensor):
+        dtype = str(state.dtype).removeprefix("torch.")
+        return {_TENSOR_KEY: state.flatten().tolist(), "dtype": dtype, "shape": list(state.shape)}
+    return _map_inside(_without_tensors, state)
+
+
+def _with_tensors(state: Any) -> Any:
+    if isinstance(state, dict) and _TENSOR_KEY in state:
+        return torch.tensor(state[_TENSOR_KEY], dtype=getattr(torch, state["dtype"]), device="cpu").view(state["shape"])
+    return _map_inside(_with_tensors, state)
+
+
+def _map_inside(function: Callable[[Any], Any], state: Any) -> Any:
     if isinstance(state, dict):
-        return {key: _on_host(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(_on_host, state))
-    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else state
+        return {key: function(value) for key, value in state.items()}
+    return type(state)(map(function, state)) if type(state) in (list, tuple) else state
 
 
 def _reading_records(set_state: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -183,7 +196,7 @@ def _rebuild(callback: Any, record: Fields, set_state: Callable[[Any, Any], None
         if isinstance(attributes, dict):  # the state may be read in the light of a setting, as it is now
             vars(callback).update({name: attributes[name] for name in vars(callback).keys() & attributes.keys()})
         if record["state"]:
-            callback.load_state_dict(_on_host(record["state"]))
+            callback.load_state_dict(_with_tensors(record["state"]))
     if record["has_run"]:  # so that a fit from step 0 starts afresh, as it would with the original
         for member in _members_in(callback):
             member._has_run = True
