@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import lightning_gradkit as gk
+from lightning_gradkit.engine.coordinator import Coordinator
 from tests.support.clip_rules import RULES
 from tests.support.layouts import ON_FOUR, ON_TWO, Spread
 from tests.support.models import Regression, clip_to, flat_weights, make_batches, make_net, reference_run, true_norm
@@ -90,16 +91,15 @@ def test_the_support_table(ranks, layout, precision):
 @pytest.mark.parametrize(("layout", "expected"), [("ddp", 0), ("fsdp1", 1), ("fsdp2", 1), ("2x2", 1)])
 def test_collectives_a_step(ranks, layout, expected):
     def count():
-        guard = gk.NonFiniteGuard()
-        hook, counts = guard.on_before_optimizer_step, []
+        hook, counts = Coordinator.on_before_optimizer_step, []
 
         def counted(*args):
             with torch.profiler.profile() as profile:
                 hook(*args)
             counts.append(sum(event.name.startswith("c10d::") for event in profile.events()))
 
-        with patch.object(guard, "on_before_optimizer_step", counted):
-            train(layout, make_batches(2), [lambda: guard, gk.GradClip, gk.ZClip, gk.GradMonitor])
+        with patch.object(Coordinator, "on_before_optimizer_step", counted):
+            train(layout, make_batches(2), [gk.NonFiniteGuard, gk.GradClip, gk.ZClip, gk.GradMonitor])
         return counts
 
     assert ranks.run(count)[0] == [expected] * 2
