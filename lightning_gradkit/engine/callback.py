@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ..core import arguments
 from ..core.devices import to_host
 from . import compat
-from .coordinator import coordinator_of, join
+from .coordinator import admit_latecomers, coordinator_of, join
 from .framework import pl
 from .incidents import Announcer, Incident
 from .member import Member, Metrics
@@ -48,6 +48,13 @@ class KitCallback(Picklable, Member):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         join(trainer)
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """A hook may have put this callback into the Trainer's list, too late for ``setup``."""
+        if not self._prepared:
+            admit_latecomers(trainer)
+
+    on_train_start = on_train_epoch_start  # a resume inside an epoch has only this one
 
     def save_state(self) -> dict[str, Any]:
         """Return host tensors and primitives."""

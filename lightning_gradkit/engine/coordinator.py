@@ -62,6 +62,24 @@ def join(trainer: pl.Trainer) -> None:
         Coordinator().start(trainer)
 
 
+def admit_latecomers(trainer: pl.Trainer) -> None:
+    """Take on the callbacks that a hook has put into the Trainer's list after their ``setup`` was due."""
+    coordinator = coordinator_of(trainer)
+    known = [] if coordinator is None else list(map(id, coordinator.members))
+    late = [callback for callback in callbacks_of(trainer, Member) if id(callback) not in known]
+    for callback in late:
+        if callback.kit_parts(trainer):
+            raise ValueError(
+                f"{type(callback).__name__} was added to trainer.callbacks after the fit was set up, which is too "
+                "late for it. Give it to Trainer(callbacks=...), or return it from configure_callbacks."
+            )
+    if coordinator is None:
+        join(trainer)
+    else:
+        coordinator.members += late
+        coordinator.take_on(trainer, late)
+
+
 def enlist(trainer: pl.Trainer, make_part: Callable[[], Member]) -> None:
     """Have the coming runs include a part, for a module, which has no ``setup`` hook that we could rely on."""
     if any(type(each) is make_part for each in callbacks_of(trainer, Member)):
@@ -96,7 +114,7 @@ class Coordinator(pl.Callback):
         self._stage: str | None = None
         self._parts: list[Member] = []
         self._enlisted: list[Member] = []
-        self._hooks = parts.hook_table([])
+        self.part_hooks = parts.Hooks([])
         self._exception: BaseException | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,12 +135,8 @@ class Coordinator(pl.Callback):
         for part in self._parts:  # as Lightning does for those in its list
             shadow(self.undo, part, "log", trainer.lightning_module.log)
             shadow(self.undo, part, "log_dict", trainer.lightning_module.log_dict)
-        self._forward("setup", trainer, trainer.lightning_module, stage=self._stage)
-        for member in self.members:
-            member.undo = self.undo
-            member.attach(trainer, trainer.lightning_module)
-        if self._stage == "fit":
-            self._prepare(trainer)
+        self.part_hooks.call("setup", trainer, trainer.lightning_module, stage=self._stage)
+        self.take_on(trainer, self.members)
 
     def _gather_members(self, trainer: Any) -> None:
         listed = [callback for callback in trainer.callbacks if not isinstance(callback, Coordinator)]
@@ -134,18 +148,24 @@ class Coordinator(pl.Callback):
         owners = [trainer.precision_plugin, *reversed(listed)]
         owned = [part for owner in owners for part in parts.parts_of(owner, trainer)]
         self._parts = parts.without_repeats([*self._enlisted, *owned])
-        self._hooks = parts.hook_table(self._parts)
+        self.part_hooks = parts.Hooks(self._parts)
         self.members += [*self._parts, *(callback for callback in listed if isinstance(callback, Member))]
         place = next((i for i, callback in enumerate(listed) if getattr(callback, "places_the_pass", False)), 0)
         trainer.callbacks = [*listed[:place], self, *listed[place:]]  # a new list: the old one is the user's
 
-    def _prepare(self, trainer: pl.Trainer) -> None:
-        for member in self.members:
+    def take_on(self, trainer: pl.Trainer, new: list[Member]) -> None:
+        for member in new:
+            member.undo = self.undo
+            member.attach(trainer, trainer.lightning_module)
+        if self._stage != "fit":
+            return
+        for member in new:
             if member._has_run and trainer.global_step == 0:
                 member._start_afresh()
-        if in_the_pass := [member for member in self.members if isinstance(member, PassMember)]:
+        if any(isinstance(member, PassMember) for member in new):
+            in_the_pass = [member for member in self.members if isinstance(member, PassMember)]
             self.gradients = GradientPass(in_the_pass, self.rows, self.announcer, self.undo, self._later_hooks)
-        for member in self.members:
+        for member in new:
             member._has_run = True
             member._prepared = True
             self.undo.callback(self._release, member, trainer)
@@ -181,18 +201,15 @@ class Coordinator(pl.Callback):
         self.meetings = None
         self._exception = None
         self._parts = self._enlisted
-        self._hooks = parts.hook_table([])
+        self.part_hooks = parts.Hooks([])
         if not self._enlisted:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
 
     def _later_hooks(self, trainer: Any) -> list[Callable[..., None]]:
         """The callbacks' ``on_before_optimizer_step`` methods that run after the pass."""
         later = takewhile(lambda callback: callback is not self, reversed(trainer.callbacks))
-        return [*self._hooks["on_before_optimizer_step"], *(callback.on_before_optimizer_step for callback in later)]
-
-    def _forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
-        for method in self._hooks[hook]:
-            method(*args, **kwargs)
+        listed = [callback.on_before_optimizer_step for callback in later]
+        return [*self.part_hooks.methods["on_before_optimizer_step"], *listed]
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         join(trainer)
@@ -201,24 +218,24 @@ class Coordinator(pl.Callback):
         self.has_begun = True
         if self.gradients is not None:
             self.gradients.open(trainer)
-        self._forward("on_fit_start", trainer, pl_module)
+        self.part_hooks.call("on_fit_start", trainer, pl_module)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self.gradients is not None:
             self.gradients.start_batch(trainer)
-        self._forward("on_train_batch_start", trainer, pl_module, batch, batch_idx)
+        self.part_hooks.call("on_train_batch_start", trainer, pl_module, batch, batch_idx)
 
     @torch.compiler.disable  # manual optimization calls the next three hooks from inside a compiled training_step
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if self.gradients is not None:
             self.gradients.note_backward(trainer, loss)
-        self._forward("on_before_backward", trainer, pl_module, loss)
+        self.part_hooks.call("on_before_backward", trainer, pl_module, loss)
 
     @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._forward("on_after_backward", trainer, pl_module)
+        self.part_hooks.call("on_after_backward", trainer, pl_module)
 
     @torch.compiler.disable
     def on_before_optimizer_step(
@@ -226,7 +243,7 @@ class Coordinator(pl.Callback):
     ) -> None:
         if self.gradients is not None:
             self.gradients.run(trainer, optimizer)
-        self._forward("on_before_optimizer_step", trainer, pl_module, optimizer)
+        self.part_hooks.call("on_before_optimizer_step", trainer, pl_module, optimizer)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -237,19 +254,19 @@ class Coordinator(pl.Callback):
         for member in self.members:
             member.after_batch(trainer, outputs, batch, batch_idx)
         self.rows.flush_due(trainer)
-        self._forward("on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
+        self.part_hooks.call("on_train_batch_end", trainer, pl_module, outputs, batch, batch_idx)
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.rows.flush_watched(trainer, self.meetings, Stage.VALIDATION_START)
-        self._forward("on_validation_epoch_start", trainer, pl_module)
+        self.part_hooks.call("on_validation_epoch_start", trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.rows.flush_watched(trainer, self.meetings, Stage.EPOCH_END)
-        self._forward("on_train_epoch_end", trainer, pl_module)
+        self.part_hooks.call("on_train_epoch_end", trainer, pl_module)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.rows.flush(trainer, self.members, across_ranks=True)
-        self._forward("on_train_end", trainer, pl_module)
+        self.part_hooks.call("on_train_end", trainer, pl_module)
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -258,22 +275,15 @@ class Coordinator(pl.Callback):
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         try:
-            self._forward("on_exception", trainer, pl_module, exception)
+            self.part_hooks.call("on_exception", trainer, pl_module, exception)
         finally:
             self.finish(trainer, exception)
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == self._stage:  # not for a validate() that a hook runs inside the fit
-            self._forward("teardown", trainer, pl_module, stage=stage)
+            self.part_hooks.call("teardown", trainer, pl_module, stage=stage)
             self.finish(trainer, None)
 
 
-def _forwarder(hook: str) -> Callable[..., None]:
-    def forward(self: Coordinator, *args: Any, **kwargs: Any) -> None:
-        self._forward(hook, *args, **kwargs)
-
-    return forward
-
-
 for _hook in set(parts.HOOKS) - set(vars(Coordinator)):
-    setattr(Coordinator, _hook, _forwarder(_hook))
+    setattr(Coordinator, _hook, parts.forwarder(_hook))

@@ -22,9 +22,24 @@ def without_repeats(parts: Iterable[Member]) -> list[Member]:
     return list({part.state_key: part for part in parts}.values())
 
 
-def hook_table(parts: Sequence[Member]) -> dict[str, list[Callable[..., None]]]:
+class Hooks:
     """For each hook, the methods of those parts that use it."""
-    return {name: [getattr(part, name) for part in parts if has_hook(part, name)] for name in HOOKS}
+
+    def __init__(self, parts: Sequence[Member]) -> None:
+        self.methods = {name: [getattr(part, name) for part in parts if has_hook(part, name)] for name in HOOKS}
+
+    def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        for method in self.methods[hook]:
+            method(*args, **kwargs)
+
+
+def forwarder(hook: str) -> Callable[..., None]:
+    """The coordinator's method for a hook in which it only calls the parts."""
+
+    def forward(coordinator: Any, *args: Any, **kwargs: Any) -> None:
+        coordinator.part_hooks.call(hook, *args, **kwargs)
+
+    return forward
 
 
 def has_hook(callback: pl.Callback, name: str) -> bool:

@@ -23,7 +23,8 @@ class Rows:
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._unreported: dict[int, tuple[int, int]] = {}  # by a member's id: its latest step and epoch
-        self._common_interval: dict[int, int] = {}  # by the Trainer's interval: what divides all the members'
+        # What divides all the members' intervals, by the Trainer's interval and the count of members.
+        self._common_interval: dict[tuple[int, int], int] = {}
 
     def mark_unreported(self, trainer: pl.Trainer, members: Iterable[Member]) -> None:
         """Have ``collect`` called for the current step, at the latest when training ends."""
@@ -33,11 +34,11 @@ class Rows:
     def flush_due(self, trainer: pl.Trainer) -> None:
         """At the end of a batch. All ranks reach a log step, as it follows an optimizer step."""
         done = compat.logger_step(trainer) + 1
-        trainers_interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if trainers_interval not in self._common_interval:
+        key = trainer.log_every_n_steps, len(self._members)  # type: ignore[attr-defined]
+        if key not in self._common_interval:
             intervals = (member.log_interval(trainer) for member in self._members)
-            self._common_interval[trainers_interval] = math.gcd(*intervals) or 1
-        if done % self._common_interval[trainers_interval]:
+            self._common_interval[key] = math.gcd(*intervals) or 1
+        if done % self._common_interval[key]:
             return
         due = [each for each in self._members if (interval := each.log_interval(trainer)) > 0 and done % interval == 0]
         if due and not compat.is_accumulating(trainer):

@@ -56,6 +56,28 @@ def test_users_hooks_see_the_gradients_of_their_place_in_the_list():
         assert after.norm == pytest.approx(0.01, rel=1e-4)
 
 
+def adding(hook, *callbacks):
+    return type("Adding", (Regression,), {hook: lambda self, **_: self.trainer.callbacks.extend(callbacks)})()
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_train_start"])
+@pytest.mark.parametrize("listed", [[], [gk.SpeedMonitor], [gk.GradMonitor]])
+def test_a_clipper_and_a_guard_that_the_module_adds_to_the_list_work(hook, listed):
+    batches = make_batches(6, {0: math.nan, 3: math.nan})
+    model = adding(hook, gk.GradClip(0.2), gk.NonFiniteGuard())
+    trainer, incidents = fit(model, batches, *(make() for make in listed))
+    net, norms = reference_run(batches, clip_to(0.2))
+    torch.testing.assert_close(flat_weights(model), flat_weights(net), atol=1e-5, rtol=0)
+    assert trainer.logger.column("grad/norm") == pytest.approx(norms, rel=1e-5)
+    assert len(incidents) == 2
+    assert not patched_names(trainer)
+
+
+def test_gradkit_is_refused_if_the_module_adds_it_to_the_list():
+    with pytest.raises(ValueError, match=r"GradKit was added .* configure_callbacks"):
+        fit(adding("setup", gk.GradKit()), make_batches())
+
+
 def test_one_private_callback_joins_the_list_and_leaves_it():
     class Count(pl.Callback):
         def on_train_batch_end(self, trainer, *args):
