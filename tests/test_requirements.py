@@ -6,6 +6,7 @@ from functools import reduce
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import lightning_gradkit as gk
@@ -64,9 +65,12 @@ def refusal(feature, name):
         ("HoldSchedulers", "trainer.fit_loop.epoch_loop._update_learning_rates"),
         ("ExactResume", "trainer.fit_loop._last_train_dl_reload_epoch"),
         ("ExactResume", "trainer.fit_loop._load_combined_loader_states"),
+        ("ExactResume", "pl.loops.fetchers._PrefetchDataFetcher"),
+        ("ExactResume", "torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers"),
         ("StepCheckpoint", "pl.callbacks.ModelCheckpoint._find_last_checkpoints"),
         ("StepCheckpoint", "trainer.checkpoint_callback._last_checkpoint_saved"),
         ("Checkup", "torch.overrides._pop_mode_temporarily"),
+        ("Checkup", "torch.utils.checkpoint._CachingTorchDispatchMode"),
         ("ActivationMonitor", "torch._C._are_functorch_transforms_active"),
     ],
 )

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..core.requirements import require
+from ..engine.compat import is_spawned
 from ..engine.framework import pl
 
 _FEATURE = "AdaptiveLossMixin"
@@ -20,13 +21,8 @@ def require_probing(trainer: pl.Trainer, module: nn.Module) -> None:
     require(_FEATURE, torch, "_C._current_graph_task_id", "Tensor._backward_hooks")
     require(_FEATURE, nn.Module, "_load_from_state_dict", "_register_state_dict_hook")
     require(_FEATURE, module, "_trainer", "_parameters")
-    require(_FEATURE, _launchers(), "_MultiProcessingLauncher")
     if isinstance(trainer.strategy, pl.strategies.ModelParallelStrategy):
         require(_FEATURE, trainer.strategy, "_device_mesh")
-
-
-def _launchers() -> Any:
-    return import_module(f"{pl.__name__}.strategies.launchers.multiprocessing")
 
 
 def attached_trainer(module: nn.Module) -> pl.Trainer | None:
@@ -66,7 +62,7 @@ def send_to_parent(trainer: pl.Trainer, module: nn.Module, key: str, state: dict
     The launcher returns only ``state_dict()``. Its metadata has room for more without a new key, and reaches
     ``_load_from_state_dict`` in the parent. The hook ends with the process.
     """
-    if isinstance(trainer.strategy.launcher, _launchers()._MultiProcessingLauncher):
+    if is_spawned(trainer):
         module._register_state_dict_hook(lambda _, __, ___, metadata: metadata.update({key: state}))
 
 
@@ -112,9 +108,16 @@ class ShardedUnits:
         for state in self._fsdp2:
             context = ("_state_ctx.iter_forward_root", "_state_ctx.post_backward_final_callback_queued")
             require(_FEATURE, state, "_training_state", *context)
+            if self._prefetches:
+                require(_FEATURE, state, "_states_to_backward_prefetch")
+            if not hasattr(state, "_fsdp_param_groups"):
+                require(_FEATURE, state, "_fsdp_param_group")
         for group in self._groups():
             require(_FEATURE, group, "_training_state", "_post_forward_indices", "reduce_grads", "fsdp_params")
+            for param in group.fsdp_params:
+                require(_FEATURE, param, "_module_info.module", "_module_info.param_name")
         for unit in self.fsdp1:
+            require(_FEATURE, dist.fsdp, "_runtime_utils._post_forward_reshard")
             require(_FEATURE, unit, "_handle", "training_state", "backward_prefetch")
             if unit._handle is not None:
                 flags = ("_training_state", "_needs_pre_backward_unshard", "flat_param._tensors")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from ..core.requirements import require
 from ..engine.framework import pl
@@ -21,6 +22,7 @@ def check_requirements(feature: str) -> None:
     require(feature, torch, "_C._get_dispatch_stack_at", "Tensor._version", "Tensor._post_accumulate_grad_hooks")
     require(feature, torch.overrides, "_get_current_function_mode", "_pop_mode_temporarily")
     require(feature, nn.Module, "_compiled_call_impl")
+    require(feature, checkpoint, "_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
     require(feature, torch.compiler.disable(lambda: None), "_torchdynamo_orig_callable", "_torchdynamo_disable")
     optimizer = torch.optim.SGD([torch.empty(0, device="cpu")])
     sequence = torch.optim.lr_scheduler.SequentialLR(optimizer, [torch.optim.lr_scheduler.ConstantLR(optimizer)], [])

@@ -23,8 +23,12 @@ def feature_among(objects: Iterable[Any]) -> str:
     return next((name for name in names if not name.startswith("_")), "lightning_gradkit")
 
 
+def feature_of(trainer: Any) -> str:
+    return feature_among([*trainer.callbacks, trainer.precision_plugin])
+
+
 def require_loop(trainer: Any) -> None:
-    feature = feature_among([*trainer.callbacks, trainer.precision_plugin])
+    feature = feature_of(trainer)
     require(feature, pl.Callback, "_generate_state_key")
     require(feature, _launchers(), "_MultiProcessingLauncher")
     if isinstance(trainer.strategy, pl.strategies.DDPStrategy) and not _is_deepspeed(trainer):

@@ -52,9 +52,10 @@ class Meetings:
 
     def __init__(self, trainer: pl.Trainer, undo: ExitStack) -> None:
         # torch 2.4 has no public way to the store, and no hook tells a rank that it will not validate.
-        require("lightning_gradkit", distributed_c10d, "_get_default_store")
+        feature = compat.feature_of(trainer)
+        require(feature, distributed_c10d, "_get_default_store")
         loop = trainer.fit_loop.epoch_loop
-        require("lightning_gradkit", loop, "on_advance_end", "automatic_optimization.run", "manual_optimization.run")
+        require(feature, loop, "on_advance_end", "automatic_optimization.run", "manual_optimization.run")
         self._trainer = trainer
         self._store: Any = PrefixStore(
             f"gradkit/{gather_objects(uuid.uuid4().hex)[0]}", distributed_c10d._get_default_store()

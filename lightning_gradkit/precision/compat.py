@@ -20,7 +20,8 @@ def require_plugin(feature: str, plugin: Any) -> None:
     require(feature, plugin, "_after_closure")
 
 
-def require_masters(feature: str) -> None:
+def require_masters(feature: str, lightning_module: Any) -> None:
+    require(feature, sys.modules[lightning_module.dtype.fget.__module__], "_DeviceDtypeModuleMixin")
     require(feature, torch, "_C._swap_tensor_impl", "_foreach_copy_", "_foreach_add_", "Tensor._version")
     require(feature, nn.Module, "_apply")
 

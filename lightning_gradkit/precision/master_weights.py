@@ -92,7 +92,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision):  # type
                 "add SyncedMixedPrecision to scale the loss."
             )
         self.attach(module)
-        compat_precision.require_masters(type(self).__name__)
+        compat_precision.require_masters(type(self).__name__, pl.LightningModule)
         self._module = module
         store = self._store
         kept = kept_tensors(module, self.keep_fp32)

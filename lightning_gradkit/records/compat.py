@@ -24,6 +24,7 @@ def check_logged_values(trainer: pl.Trainer) -> None:
         "_logger_connector._callback_metrics",
     )
     results = import_module(f"{pl.__name__}.trainer.connectors.logger_connector.result")
+    require("RunRecorder", results, "_ResultMetric", "_Metadata")
     entry = results._ResultMetric(results._Metadata("training_step", "loss"), is_tensor=False)
     require("RunRecorder", entry, "_forward_cache", "_computed", "has_reset", "meta.fx", "meta.logger")
 
@@ -64,6 +65,10 @@ def training_epoch_values(trainer: pl.Trainer) -> dict[str, Tensor]:
         if entry.meta.on_epoch and isinstance(value := kept.get(name), Tensor):
             values[name] = value
     return values
+
+
+def check_logger(logger: pl.loggers.WandbLogger) -> None:
+    require("WandbReporter", logger, "_prefix")
 
 
 def logged_key(logger: pl.loggers.WandbLogger, key: str) -> str:

@@ -17,7 +17,7 @@ from ..engine.end_status import end_status
 from ..engine.framework import pl
 from ..engine.incidents import Incident
 from ..engine.outages import tolerate_outage
-from .compat import logged_key
+from .compat import check_logger, logged_key
 from .job import describe_job, rank_table
 
 _STEP_KEY = "trainer/global_step"
@@ -95,6 +95,7 @@ class WandbReporter(KitCallback):
                 stacklevel=2,
             )
             return
+        check_logger(self._logger)
         self._statistics = {}
         self._sent_tables = {}
         with tolerate_outage("W&B"):

@@ -16,6 +16,7 @@ def check(feature: str) -> None:
     loader = DataLoader([0], generator=torch.Generator())  # type: ignore[arg-type,var-annotated]
     require(feature, loader, "_get_iterator", "_iterator", "_index_sampler", "_auto_collation")
     require(feature, iter(loader), "_next_index", "_next_data", "_num_yielded", "_index_sampler")
+    require(feature, torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter._shutdown_workers")
     require(feature, torch.empty(0, device="cpu"), "_version")
 
 

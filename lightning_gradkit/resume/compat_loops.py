@@ -20,6 +20,7 @@ from ..engine.framework import pl
 from ..engine.patches import shadow, wrap
 
 _call = import_module(f"{pl.__name__}.trainer.call")
+_fetchers = import_module(f"{pl.__name__}.loops.fetchers")
 _fit_loop = import_module(f"{pl.__name__}.loops.fit_loop")
 _COUNTERS = ("ready", "started", "processed", "completed")
 
@@ -54,6 +55,8 @@ def check(feature: str, trainer: pl.Trainer) -> None:
             require(feature, trainer.fit_loop, flag)
     require(feature, _call, "_call_lightning_module_hook")
     require(feature, _fit_loop, "_set_sampler_epoch")
+    require(feature, _fetchers, "_PrefetchDataFetcher")
+    require(feature, _fetchers._PrefetchDataFetcher(), "fetched", "done", "batches")
     combined = pl.utilities.CombinedLoader([[0]], "max_size_cycle")
     require(feature, iter(combined), "_flattened", "_spec", "_iterator._consumed")
     for checkpoint in trainer.checkpoint_callbacks:
