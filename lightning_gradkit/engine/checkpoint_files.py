@@ -1,7 +1,9 @@
 """Writing a checkpoint on any file system, so that it is either whole or not there."""
 
+import io
 import os
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -41,8 +43,9 @@ def is_whole(location: str) -> bool:
     part = last_part(filesystem, path)
     if not filesystem.exists(part) or part.endswith("/latest"):
         return filesystem.exists(part)
-    with filesystem.open(part, "rb") as file:
+    with filesystem.open(part, "rb") as file, suppress(zipfile.BadZipFile):
         return zipfile.is_zipfile(file)
+    return False
 
 
 def save(trainer: pl.Trainer, path: str) -> bool:
@@ -100,10 +103,13 @@ class Write:
         self._failed_somewhere = on_any_rank(self.trainer, self._error is not None)
 
     def store(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if self._local and "::" in self._local:  # Lightning would write to the part before it
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                torch.save(checkpoint, file)
+        filesystem, draft = open_filesystem(self._draft)
+        if self._is_stock:
+            filesystem.makedirs(os.path.dirname(draft), exist_ok=True)
+        if self._is_stock and not _suits_lightnings_writer(filesystem, draft):
+            content = io.BytesIO()
+            torch.save(checkpoint, content)
+            filesystem.pipe_file(draft, content.getvalue())
         else:
             self._plugin_save(checkpoint, path, storage_options=storage_options)
 
@@ -160,6 +166,16 @@ class Write:
             filesystem, draft = open_filesystem(self._draft)
             if filesystem.exists(draft) and (self._local or not is_whole(self._draft)):
                 filesystem.rm(draft, recursive=True)
+
+
+def _suits_lightnings_writer(filesystem: AbstractFileSystem, path: str) -> bool:
+    """It writes in an fsspec transaction, by way of the temporary folder."""
+    if not isinstance(filesystem, LocalFileSystem):
+        return not filesystem.async_impl  # all threads share such a bucket's transaction, and would end each other's
+    if "::" in path:  # it would write to the part before that
+        return False
+    # On another disk the file may not fit, is written twice, and with older fsspec stays if the second write fails.
+    return os.stat(tempfile.gettempdir()).st_dev == os.stat(os.path.dirname(path)).st_dev
 
 
 def _fails_without_a_disk(checkpoint: dict[str, Any] | None, error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..core.devices import generator_state
+from ..core.optimizers import parameters_of
 from ..engine import compat
 from . import training_state
 from .compat_loops import Loops
@@ -23,6 +24,7 @@ class BatchProgress:
         self.schedulers_have_stepped = False
         self.kit_has_seen_it = False
         self.outputs: Any = None
+        self.stepped_optimizers: set[int] = set()  # by id
         self._trainer = trainer
         self._loops = loops
         self._taps = taps
@@ -36,6 +38,11 @@ class BatchProgress:
 
     def has_stepped(self) -> bool:
         return self._trainer.global_step != self._global_step
+
+    def leaves_gradients(self) -> bool:
+        """Under manual optimization, one optimizer may go on accumulating while another steps."""
+        idle = [each for each in self._trainer.optimizers if id(each) not in self.stepped_optimizers]
+        return not self.has_stepped() or any(each.grad is not None for one in idle for each in parameters_of(one))
 
     def settle(self, point: Point, module_hook_is_due: bool, has_companions: bool) -> None:
         """Move ``point`` to the batch's end, or else to its start."""

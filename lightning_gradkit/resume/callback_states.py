@@ -6,7 +6,7 @@ from typing import Any
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.member import Member
-from .others import copy_of, foreign_callbacks, tensors_in
+from .others import copy_of, foreign_callbacks, overrides, tensors_in
 
 _MAX_ENTRIES = 2**20  # more is a copy of the weights, which would be in the checkpoint twice
 
@@ -34,19 +34,15 @@ def before_closing(trainer: pl.Trainer, cuts_epoch: bool) -> dict[str, dict[str,
     """
     states = {}
     for member in members_of(trainer, Member):
-        if _overrides(member, Member, "collect", "write_row"):
+        if overrides(member, "collect", "write_row", base=Member):
             small = {key: value for key, value in member.state_dict().items() if _is_small(value)}
             states[member.state_key] = copy_of(small)
     for callback in foreign_callbacks(trainer) if cuts_epoch else ():
-        if _overrides(callback, pl.Callback, "on_validation_epoch_end", "on_validation_end", "on_train_epoch_end"):
+        if overrides(callback, "on_validation_epoch_end", "on_validation_end", "on_train_epoch_end"):
             state = callback.state_dict()
             if state and _is_small(state):
                 states[callback.state_key] = copy_of(state)
     return states
-
-
-def _overrides(callback: pl.Callback, base: type, *names: str) -> bool:
-    return any(getattr(type(callback), name) is not getattr(base, name) for name in names)
 
 
 def _is_small(state: Any) -> bool:

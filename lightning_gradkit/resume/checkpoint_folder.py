@@ -1,5 +1,6 @@
 """A run's checkpoints in a folder that other runs may use too: naming, deleting and finding them."""
 
+import errno
 import pickle
 import re
 import struct
@@ -7,7 +8,8 @@ import time
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 from fsspec import AbstractFileSystem
@@ -22,8 +24,6 @@ _STEP_NAME = r"iter_(\d+)(?:-v\d+)?"
 _HPC_NAME = r"hpc_ckpt_(\d+)\.ckpt"
 _ABANDONED_SECONDS = 3600  # a draft that has not grown for so long is no other run's save in progress
 _CHUNK_BYTES = 1 << 24
-# What zipfile makes of flipped bits in a header, beside BadZipFile.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError)
 
 
 class Found(NamedTuple):
@@ -133,18 +133,32 @@ def _is_sound(location: str) -> bool:
         return _checksums_hold(file) and (part == path or _has_all_shards(filesystem, path))
 
 
-def _checksums_hold(file: IO[bytes]) -> bool:
+@contextmanager
+def _suppress_damage() -> Iterator[None]:
+    """What zipfile makes of flipped bits. A disk or bucket that fails to answer says nothing about the file."""
     try:
-        with zipfile.ZipFile(file) as archive:
-            for entry in archive.infolist():
-                if entry.header_offset < 0:
-                    return False
-                with archive.open(entry) as content:
-                    while entry.CRC and content.read(_CHUNK_BYTES):  # 0 if the user has turned checksums off
-                        pass
-    except _DAMAGE:
-        return False
-    return True
+        yield
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, ValueError, RuntimeError):
+        pass
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a seek to an impossible offset
+            raise
+
+
+def _checksums_hold(file: IO[bytes]) -> bool:
+    with _suppress_damage(), zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            with _open_entry(archive, entry) as content:
+                while entry.CRC and content.read(_CHUNK_BYTES):  # 0 if the user has turned checksums off
+                    pass
+        return True
+    return False
+
+
+def _open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile("torch reads no other compression.")
+    return archive.open(entry)
 
 
 def _has_all_shards(filesystem: AbstractFileSystem, directory: str) -> bool:
@@ -165,8 +179,8 @@ def _is_sound_without(location: str, signature: str) -> bool:
 def _pickled_part(location: str) -> bytes:
     """A checkpoint without its tensors. It is searched, and never unpickled."""
     filesystem, path = paths.open_filesystem(location)
-    try:
-        with filesystem.open(last_part(filesystem, path), "rb") as file, zipfile.ZipFile(file) as archive:
-            return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
-    except _DAMAGE:
-        return b""
+    with _suppress_damage(), filesystem.open(last_part(filesystem, path), "rb") as file:
+        archive = zipfile.ZipFile(file)
+        pickles = [entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")]
+        return b"".join(_open_entry(archive, entry).read() for entry in pickles)
+    return b""

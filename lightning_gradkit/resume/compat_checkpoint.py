@@ -1,10 +1,11 @@
-"""The private parts of Lightning and torch that StepCheckpoint uses, each with its reason."""
+"""The private parts of Lightning and torch that saving uses, each with its reason."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+from torch.distributed import distributed_c10d
 from torch.utils.data import _utils as loader_utils
 
 from ..core.requirements import require
@@ -33,13 +34,6 @@ def require_lightning(callback: Any, trainer: pl.Trainer) -> None:
         "_signal_connector.received_sigterm",
         "_signal_connector._original_handlers",
         "_signal_connector._get_current_signal_handlers",
-        "fit_loop.on_run_end",
-        "fit_loop.epoch_loop.advance",
-        "fit_loop.epoch_loop.on_advance_end",
-        "fit_loop.epoch_loop._num_ready_batches_reached",
-        "fit_loop.epoch_loop.val_loop.run",
-        "fit_loop.epoch_loop.val_loop.on_run_end",
-        "lightning_module._current_fx_name",
     )
     require(_FEATURE, loader_utils, "signal_handling._set_worker_signal_handlers")
 
@@ -67,39 +61,14 @@ def choose_checkpoint(undo: ExitStack, trainer: Any, choose: Callable[[Any], Any
     wrap(undo, trainer._checkpoint_connector, "resume_start", resume_start)
 
 
-def wrap_loops(undo: ExitStack, trainer: Any, **wrappers: Callable) -> None:
-    """No hook lies after all of a batch's hooks, before all of a validation's end, or before ``on_train_end``."""
-    epoch = trainer.fit_loop.epoch_loop
-    places = {
-        "batch": (epoch, "advance"),
-        "after_batch": (epoch, "on_advance_end"),
-        "validation": (epoch.val_loop, "run"),
-        "end_validation": (epoch.val_loop, "on_run_end"),
-        "end_training": (trainer.fit_loop, "on_run_end"),
-    }
-    for key, wrapper in wrappers.items():
-        wrap(undo, *places[key], wrapper)
-
-
 def ranks_meet_at_every_batch(trainer: Any) -> bool:
     """Newer Lightning starts each batch with a broadcast, so all ranks must have the same batches."""
     return hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
-def is_last_batch_of_epoch(trainer: Any) -> bool:
-    """The public ``is_last_batch`` does not know of ``limit_train_batches``."""
-    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
-
-
-def call_hook(trainer: pl.Trainer, owner: Any, hook: str) -> None:
-    """One callback's hook, or the module's. ``self.log`` needs to know in which it is."""
-    module = trainer.lightning_module
-    with ExitStack() as undo:
-        shadow(undo, module, "_current_fx_name", hook)
-        if owner is module:
-            getattr(module, hook)()
-        elif hasattr(owner, hook):
-            getattr(owner, hook)(trainer, module)
+def shared_store() -> Any:
+    """The key-value store through which the ranks found each other. The coordinator has checked that it is there."""
+    return distributed_c10d._get_default_store()
 
 
 def cluster_environment(trainer: Any) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ..core.requirements import require
@@ -18,11 +17,6 @@ def check(feature: str) -> None:
     require(feature, iter(loader), "_next_index", "_next_data", "_num_yielded", "_index_sampler")
     require(feature, torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter._shutdown_workers")
     require(feature, torch.empty(0, device="cpu"), "_version")
-
-
-def edit_count(value: Any) -> int:
-    """Goes up with each in-place operation. There is no public counter."""
-    return value._version if isinstance(value, Tensor) else 0
 
 
 def is_standard(loader: Any) -> bool:

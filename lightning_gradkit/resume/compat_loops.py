@@ -1,7 +1,7 @@
-"""Every access to a private part of Lightning that resuming makes, each with its reason.
+"""The private parts of Lightning's loops that saving and resuming use, each with its reason.
 
-Lightning has no hook round the building of a loader's iterator, and on a resume it guesses from its counters
-where the checkpoint was taken. ``ExactResume`` therefore wraps a few loop methods, on the instances and for
+Lightning has no hook round the building of a loader's iterator or after all of a batch's hooks, and on a resume it
+guesses from its counters where the checkpoint was taken. So a few loop methods are wrapped, on the instances and for
 the length of one ``fit``.
 """
 
@@ -40,7 +40,7 @@ _FIT_LOOP_NAMES = (
 _EPOCH_LOOP_NAMES = (
     *("reset", "on_run_start", "advance", "on_advance_end", "update_lr_schedulers", "_should_check_val_fx"),
     *("_num_ready_batches_reached", "_batches_that_stepped", "_results", "_restarting"),
-    *("val_loop._combined_loader", "val_loop._restarting", "val_loop.setup_data"),
+    *("val_loop._combined_loader", "val_loop._restarting", "val_loop.setup_data", "val_loop.on_run_end"),
 )
 _RESTART_FLAGS_SINCE = {"_loaded_from_state_dict": "2.5.0", "_resuming_from_checkpoint": "2.5.3"}
 
@@ -85,6 +85,8 @@ class Loops:
             "step_schedulers": (self.epoch, "update_lr_schedulers"),
             "batch": (self.epoch, "advance"),
             "after_batch": (self.epoch, "on_advance_end"),
+            "validation": (self.epoch.val_loop, "run"),
+            "end_validation": (self.epoch.val_loop, "on_run_end"),
         }
         for key, wrapper in wrappers.items():
             wrap(undo, *places[key], wrapper)
@@ -130,6 +132,7 @@ class Loops:
         return self.epoch._should_check_val_fx(self.fit._data_fetcher)
 
     def is_last_batch(self) -> bool:
+        """The public ``is_last_batch`` does not know of ``limit_train_batches``."""
         return bool(self.epoch._num_ready_batches_reached())
 
     def validates_only_to_stop(self) -> bool:
@@ -214,14 +217,6 @@ class Loops:
         connector.reset_results()
         _count_finished(counter, epoch + 1)
 
-    def start_epoch_again(self, callbacks: list[Any]) -> None:
-        module = self.trainer.lightning_module
-        with ExitStack() as undo:
-            shadow(undo, module, "_current_fx_name", "on_train_epoch_start")  # for ``self.log``
-            for callback in callbacks:
-                callback.on_train_epoch_start(self.trainer, module)
-            module.on_train_epoch_start()
-
     def to_device(self, parts: list[Any]) -> Any:
         """Each loader's part as one batch, on the way that the training loop takes."""
         trainer = self.trainer
@@ -278,6 +273,17 @@ class Loops:
     def latest_metrics(self) -> dict[str, Any]:
         """The public ``callback_metrics`` computes pending values, with collectives."""
         return self.trainer._logger_connector._callback_metrics
+
+
+def call_hook(trainer: pl.Trainer, owner: Any, hook: str) -> None:
+    """One callback's hook, or the module's. ``self.log`` needs to know in which it is."""
+    module = trainer.lightning_module
+    with ExitStack() as undo:
+        shadow(undo, module, "_current_fx_name", hook)
+        if owner is module:
+            getattr(module, hook)()
+        elif hasattr(owner, hook):
+            getattr(owner, hook)(trainer, module)
 
 
 def _count_finished(counter: Any, epochs: int) -> None:

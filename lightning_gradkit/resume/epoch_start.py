@@ -9,18 +9,18 @@ from torch import Tensor
 from ..core.compat import local_shard
 from ..engine.framework import pl
 from . import training_state
-from .compat_loops import Loops
-from .others import copy_of, is_ours
+from .compat_loops import call_hook
+from .others import copy_of, is_ours, overrides
 from .random_streams import States, Streams
 
 
-def start_epoch_again(loops: Loops, streams: States) -> None:
+def start_epoch_again(trainer: Any, streams: States) -> None:
     """Hooks set up an epoch (a dataset's epoch, frozen layers, loss weights), and that is not saved."""
-    trainer = loops.trainer
     callbacks = list(filter(_needs_the_call, trainer.callbacks))
     with _saved_state_kept(trainer, callbacks):
         Streams().write(streams)
-        loops.start_epoch_again(callbacks)
+        for owner in (*callbacks, trainer.lightning_module):
+            call_hook(trainer, owner, "on_train_epoch_start")
 
 
 def _needs_the_call(callback: pl.Callback) -> bool:
@@ -30,14 +30,11 @@ def _needs_the_call(callback: pl.Callback) -> bool:
 
 
 def _may_change_state(owner: Any) -> bool:
-    hook = getattr(owner.on_train_epoch_start, "__func__", None)
-    idle = hook in (pl.Callback.on_train_epoch_start, pl.LightningModule.on_train_epoch_start)
-    return not idle and not isinstance(owner, pl.callbacks.ProgressBar)
+    return overrides(owner, "on_train_epoch_start") and not isinstance(owner, pl.callbacks.ProgressBar)
 
 
 def _weights(trainer: pl.Trainer) -> dict[str, Tensor]:
-    named = training_state.parameters(trainer) | training_state.buffers(trainer)
-    return {name: local_shard(tensor).detach() for name, tensor in named.items()}
+    return {name: local_shard(tensor).detach() for name, tensor in training_state.weights(trainer).items()}
 
 
 @contextmanager

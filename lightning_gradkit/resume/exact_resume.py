@@ -13,12 +13,12 @@ from ..core import arguments
 from ..core.names import short_list
 from ..engine import compat
 from ..engine.callback import KitCallback, check_state_version
-from ..engine.collectives import has_ranks
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.incidents import log
 from ..engine.pass_member import PassMember
-from . import compat_loader, compat_loops, compat_parameters, compat_ranks, training_state
+from . import compat_loader, compat_loops, compat_parameters, training_state
+from .batch_progress import BatchProgress
 from .packing import pack, unpack
 from .recorder import Recorder
 from .replay import Replay
@@ -69,8 +69,6 @@ class ExactResume(KitCallback):
         compat_loops.check(feature, trainer)
         compat_loader.check(feature)
         compat_parameters.check(feature, pl_module)
-        if has_ranks(trainer):
-            compat_ranks.check(feature)
         self._final = None
         self._loaded = None
         self._has_gradient_callbacks = bool(members_of(trainer, PassMember))
@@ -88,19 +86,21 @@ class ExactResume(KitCallback):
     @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # They are about to learn from these gradients, possibly before our next hook.
-        if self._has_gradient_callbacks and not compat.is_accumulating(trainer):
-            self._note_update()
+        if self._batch is not None and self._has_gradient_callbacks and not compat.is_accumulating(trainer):
+            self._batch.update_has_begun = True
 
     @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        self._note_update()
+        if self._batch is not None:
+            self._batch.update_has_begun = True
+            self._batch.stepped_optimizers.add(id(optimizer))
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._recorder is not None and self._recorder.batch is not None:
-            self._recorder.batch.outputs = outputs
-            self._recorder.batch.kit_has_seen_it = True
+        if self._batch is not None:
+            self._batch.outputs = outputs
+            self._batch.kit_has_seen_it = True
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._recorder is not None and self._recorder.stage == TRAINED:
@@ -179,9 +179,9 @@ class ExactResume(KitCallback):
             report=partial(self._resumed, trainer),
         )
 
-    def _note_update(self) -> None:
-        if self._recorder is not None and self._recorder.batch is not None:
-            self._recorder.batch.update_has_begun = True
+    @property
+    def _batch(self) -> BatchProgress | None:
+        return None if self._recorder is None else self._recorder.batch
 
     def _packed(self, trainer: pl.Trainer, point: Point) -> dict[str, Any]:
         if point["stage"] == FRESH:

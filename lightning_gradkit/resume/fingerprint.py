@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.compat import local_shard
-from .compat_loader import edit_count
+from ..core.compat import local_shard, write_count
 
 _MAX_LEAVES = 16
 _MAX_DEPTH = 4
@@ -88,15 +87,19 @@ class BatchFingerprint:
     """Holds a batch's leaves, and reads them only when a checkpoint asks."""
 
     def __init__(self, batch: Any = None) -> None:
-        self._leaves = [(leaf, edit_count(leaf)) for leaf in islice(_leaves(batch, 0), _MAX_LEAVES)]
+        self._leaves = [(leaf, _edits(leaf)) for leaf in islice(_leaves(batch, 0), _MAX_LEAVES)]
 
     def checksums(self, whole: bool = False) -> list[int | None]:
         """One per leaf. None for a tensor that the training step has changed in place."""
-        return [_checksum(leaf, whole) if edit_count(leaf) == edits else None for leaf, edits in self._leaves]
+        return [_checksum(leaf, whole) if _edits(leaf) == edits else None for leaf, edits in self._leaves]
 
     def matches(self, expected: list[int | None]) -> bool:
         # Version 1 of the stored state has checksums of whole tensors.
         return any(_agree(self.checksums(whole), expected) for whole in (False, True))
+
+
+def _edits(leaf: Any) -> int:
+    return write_count(leaf) if isinstance(leaf, Tensor) else 0
 
 
 def _agree(found: list[int | None], expected: list[int | None]) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import training_state
+from .others import overrides
 from .random_streams import Streams
 
 
@@ -17,8 +18,12 @@ class ModuleHooks:
 
     def __init__(self, trainer: pl.Trainer, undo: ExitStack) -> None:
         self._trainer = trainer
-        self._has_batch_end = _wrap_if_overridden(trainer, undo, "on_train_batch_end", self._batch_end)
-        _wrap_if_overridden(trainer, undo, "on_validation_end", self._validation_end)
+        module = trainer.lightning_module
+        self._has_batch_end = overrides(module, "on_train_batch_end")
+        if self._has_batch_end:
+            wrap(undo, module, "on_train_batch_end", self._batch_end)
+        if overrides(module, "on_validation_end"):
+            wrap(undo, module, "on_validation_end", self._validation_end)
         self.batch_end_is_due = False
         self._validation_end_is_due = False
         self._validation_end_steers = False  # it has been seen to draw random numbers or to set a rate
@@ -45,14 +50,6 @@ class ModuleHooks:
     def _steering(self) -> Any:
         options = training_state.optimizer_options(self._trainer)
         return Streams().read(), {name: value for name, value in options.items() if not isinstance(value, bool)}
-
-
-def _wrap_if_overridden(trainer: pl.Trainer, undo: ExitStack, name: str, wrapper: Callable) -> bool:
-    module = trainer.lightning_module
-    is_overridden = getattr(getattr(module, name), "__func__", None) is not getattr(pl.LightningModule, name)
-    if is_overridden:
-        wrap(undo, module, name, wrapper)
-    return is_overridden
 
 
 def storable(outputs: Any) -> Any:

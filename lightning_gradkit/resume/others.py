@@ -22,6 +22,13 @@ def is_ours(callback: pl.Callback) -> bool:
     return type(callback).__module__.partition(".")[0] == _PACKAGE
 
 
+def overrides(owner: Any, *hooks: str, base: type = pl.Callback) -> bool:
+    """Whether a callback or the module has its own version of any of these hooks, in its class or as an attribute."""
+    if isinstance(owner, pl.LightningModule):
+        base = pl.LightningModule
+    return any(getattr(getattr(owner, hook, None), "__func__", None) is not getattr(base, hook) for hook in hooks)
+
+
 def tensors_in(state: Any, path: tuple = ()) -> Iterator[tuple[tuple, Tensor]]:
     """The tensors in nested dicts and lists, each with the keys that lead to it."""
     if isinstance(state, Tensor):

@@ -30,6 +30,7 @@ from .stages import (
     is_inside_epoch,
     unreadable,
 )
+from .swapped_weights import is_after_training
 from .weight_watch import WeightWatch
 
 
@@ -47,7 +48,7 @@ class Recorder:
         # Once a run stops, Lightning closes the epoch and the loaders. This is where it stood before that.
         self.frozen: Point | None = None
         self.batch: BatchProgress | None = None
-        self.stepped = True
+        self.has_gradients = False  # that a later update may need, under manual optimization
         self.epoch_streams: States = {}
         self._has_companions = has_companions
         self._build: dict[str, Any] = {}
@@ -127,7 +128,7 @@ class Recorder:
         if self.stage == IN_BATCH and self.batch is not None:
             self.batch.settle(point, self.module_hooks.batch_end_is_due, self._has_companions)
             if point["stage"] == TRAINED:
-                self.stepped = self.batch.has_stepped()
+                self.has_gradients = self.batch.leaves_gradients()
             else:
                 accumulating = self.batch.was_accumulating
         elif self.stage == TRAINED:
@@ -138,8 +139,9 @@ class Recorder:
                 "sets a rate (do that in on_validation_epoch_end)"
             )
         if not trainer.lightning_module.automatic_optimization:
-            accumulating = not self.stepped
-        if accumulating:
+            accumulating = self.has_gradients
+        # At the end of the epoch that SWA adds, Lightning steps once more with the last update's gradients.
+        if accumulating or (loops.is_last_batch() and is_after_training(trainer, self.epoch + 1)):
             point["gradients"] = pending_gradients(trainer)
             if point["gradients"] is None:
                 point["problems"].append(
@@ -212,7 +214,7 @@ class Recorder:
         self.stage = IN_BATCH
         advance(fetcher)
         self._before_validation = {}
-        self.stepped = self.batch.has_stepped()
+        self.has_gradients = self.batch.leaves_gradients()
         self.stage = TRAINED
         self.batch.outputs = None
 

@@ -150,7 +150,7 @@ class Replay:
     def _hand_over(self, stage: str) -> None:
         recorder = self._recorder
         recorder.stage = stage
-        recorder.stepped = not self._point["gradients"]
+        recorder.has_gradients = bool(self._point["gradients"])
         recorder.resuming = False
         for each in recorder.taps:
             each.parked = False
@@ -176,7 +176,7 @@ class Replay:
         for index in early:
             self._restore_loader(index, taps[index])
         if self._in_epoch and self._repeat_hooks:
-            start_epoch_again(self._loops, self._point["epoch_streams"])
+            start_epoch_again(self._trainer, self._point["epoch_streams"])
         for index, each in enumerate(taps):
             if index not in early:
                 self._restore_loader(index, each)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ..engine.collectives import has_ranks, host_group
 from ..engine.framework import pl
-from .compat_ranks import shared_store
+from .compat_checkpoint import shared_store
 
 EMERGENCY_SECONDS = 3.0
 USUAL_SECONDS = 20.0

@@ -9,9 +9,10 @@ from ..engine.coordinator import callbacks_of
 from ..engine.framework import pl
 from . import compat_checkpoint
 from .agreement import Agreement
+from .compat_loops import Loops
 from .preemption import Preemption
 from .saver import Saver
-from .swapped_weights import TrainingWeights
+from .swapped_weights import TrainingWeights, is_after_training
 
 _MAX_BATCHES_WITHOUT_UPDATE = 32  # after a signal. Under manual optimization, an update may never come.
 
@@ -56,9 +57,9 @@ class SavePoints:
         self._has_trained = False
         self._weights: TrainingWeights | None = None  # during a validation that the ranks can leave together
         self._has_validated = False
-        compat_checkpoint.wrap_loops(
+        self._loops = Loops(trainer)
+        self._loops.wrap_all(
             undo,
-            trainer,
             batch=self._unless_tuning(self._batch),
             after_batch=self._unless_tuning(self._after_batch),
             validation=self._unless_tuning(self._validation),
@@ -118,7 +119,7 @@ class SavePoints:
             saver.settle()
         self._save_unsaved(news.due)
         self._owes_round = True
-        if not _is_last_update(self._trainer):
+        if not self._is_last_update():
             return
         # Now, as the hooks that follow may put an average in the weights' place.
         self._post_if_owed(Doing.ENDING)
@@ -126,8 +127,19 @@ class SavePoints:
             self._save_unsaved(self.savers)
             self._owes_round = True
 
+    def _is_last_update(self) -> bool:
+        """As far as this rank can foresee. Early stopping comes unannounced."""
+        trainer = self._trainer
+        if 0 <= trainer.max_steps <= trainer.global_step:
+            return True
+        is_last_epoch = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= trainer.current_epoch + 1
+        is_last_epoch |= is_after_training(trainer, trainer.current_epoch + 1)
+        return is_last_epoch and self._loops.is_last_batch()
+
     def _between_updates(self) -> None:
         self._owes_round = True
+        if is_after_training(self._trainer, self._trainer.current_epoch) and (news := self._read()).signal:
+            self._preemption.stop(news.requeue)
         if self._trainer.lightning_module.automatic_optimization:
             return
         news = self._read()
@@ -136,7 +148,7 @@ class SavePoints:
             self._preemption.stop(news.requeue, always_save=True)
 
     def _validation(self, run: Callable) -> Any:
-        if self._agreement.has_ranks and not self._owes_round:
+        if self._agreement.has_ranks and not (self._owes_round or self._trainer.sanity_checking):
             return run()
         self._post(Doing.VALIDATING)
         news = self._read()
@@ -222,11 +234,3 @@ class SavePoints:
             due=[saver for saver in self.savers if next(numbers)],
             written=[saver for saver in self.savers if -next(numbers) == saver.started],
         )
-
-
-def _is_last_update(trainer: pl.Trainer) -> bool:
-    """As far as this rank can foresee. Early stopping comes unannounced."""
-    if 0 <= trainer.max_steps <= trainer.global_step:
-        return True
-    is_last_epoch = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= trainer.current_epoch + 1
-    return is_last_epoch and compat_checkpoint.is_last_batch_of_epoch(trainer)

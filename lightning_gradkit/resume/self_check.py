@@ -63,6 +63,8 @@ class SelfCheck:
         """Call it when the run should stand exactly where the checkpoint was taken."""
         trainer = self._trainer
         problems = list(self._problems)
+        if moved := self._own.get("moved_by_validation"):
+            problems.append(f"the validation that is made again had already changed {short_list(moved)}")
         if keys := self._differing_optimizer_keys():
             problems.append(f"the optimizer's state differs from the stopped run's in {short_list(keys)}")
         if self._edit_is_undone:
@@ -116,7 +118,7 @@ class SelfCheck:
     @torch.no_grad()
     def _put_back_weights(self) -> list[str]:
         """Only with tensors that the fingerprints vouch for. All entries are compared, not just the sampled."""
-        live = training_state.parameters(self._trainer) | training_state.buffers(self._trainer)
+        live = training_state.weights(self._trainer)
         own = self._own["parameters"] | self._own["buffers"]
         first = self._first["parameters"] | self._first["buffers"]
         found = checksums(live)
@@ -204,7 +206,7 @@ def _loaded_weights(trainer: pl.Trainer, checkpoint: dict[str, Any]) -> dict[str
     # Lightning's WeightAveraging keeps the training weights under the first key.
     stored = checkpoint.get("current_model_state") or checkpoint.get("state_dict") or {}
     weights = {without_wrappers(name): each for name, each in stored.items() if is_readable(each)}
-    for name, tensor in (training_state.parameters(trainer) | training_state.buffers(trainer)).items():
+    for name, tensor in training_state.weights(trainer).items():
         live = local_shard(tensor)
         if not is_readable(live):
             continue

@@ -21,6 +21,7 @@ class Signals:
         self.has_come = False
         self.asks_for_requeue = False
         self._requeue_signal = slurm.requeue_signal(trainer)
+        self._process = os.getpid()
         self._numbers: set[int] = set()
         self._ours: dict[int, Callable] = {}
         self._to_restore: dict[int, Any] = {}
@@ -44,6 +45,11 @@ class Signals:
         return others
 
     def _note(self, users_handler: Any, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM and self._to_restore and os.getpid() != self._process:
+            # A process that a start-up hook has forked, before Lightning has any handler. A Pool waits for its death.
+            self._restore()
+            signal.raise_signal(number)
+            return
         if number == self._requeue_signal:
             self.asks_for_requeue = True
         self.has_come = True

@@ -24,6 +24,7 @@ from .loss_history import LossHistory
 from .preemption import Preemption
 from .save_points import SavePoints
 from .saver import Progress, Saver
+from .swapped_weights import is_after_training
 
 _VERSION = 2
 _HISTORY_POINTS = 2048
@@ -205,6 +206,8 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if is_after_training(trainer, trainer.current_epoch):
+            return
         progress = self._progress
         progress.history.add(progress.updates + 1, batch_loss(trainer, outputs))
         if trainer.global_step == progress.global_step:

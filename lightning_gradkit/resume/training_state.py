@@ -36,6 +36,10 @@ def buffers(trainer: pl.Trainer) -> dict[str, Tensor]:
     return {without_wrappers(name): each for name, each in module.named_buffers() if name not in unsaved}
 
 
+def weights(trainer: pl.Trainer) -> dict[str, Tensor]:
+    return parameters(trainer) | buffers(trainer)
+
+
 def optimizer_checksums(trainer: pl.Trainer) -> dict[str, int]:
     """By "optimizer/parameter/key", with the first two as numbers."""
     if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):

@@ -9,10 +9,10 @@ from ..core.compat import local_shard
 from ..core.optimizers import parameters_of
 from ..engine.framework import pl
 from . import training_state
-from .fingerprint import Sample, checksums, is_readable
+from .fingerprint import Sample, is_readable
 from .others import foreign_callbacks
 from .reachable import search
-from .stages import Point
+from .stages import TRAINED, Point
 
 _WATCHED_EACH_STEP = 3
 _MAX_SEARCHED_ITEMS = 10_000
@@ -25,6 +25,7 @@ class WeightWatch:
     def __init__(self) -> None:
         self._few: dict[str, Tensor] = {}
         self._trained = Sample({})
+        self._buffers = Sample({})
         self._has_all = False
 
     def choose_few(self, trainer: pl.Trainer) -> None:
@@ -46,17 +47,25 @@ class WeightWatch:
         """Before a validation or an epoch's end, where averages are swapped in. The first call counts."""
         if not self._has_all:
             self._trained = Sample(training_state.parameters(trainer))
+            self._buffers = Sample(training_state.buffers(trainer))
             self._has_all = True
 
     def fingerprints(self, trainer: pl.Trainer, point: Point) -> dict[str, Any]:
         parameters = training_state.parameters(trainer)
         values = Sample(parameters).values()
+        buffers = Sample(training_state.buffers(trainer)).values()
+        edit = self._edit(trainer, point, parameters, values)
+        moved = []
+        # An average may come with buffers of its own, and DDP overwrites the other ranks' in a validation.
+        if point["stage"] == TRAINED and point["validating"] and edit is None and trainer.is_global_zero:
+            moved = [name for name, before in self._buffers.values().items() if buffers.get(name) != before]
         return {
             "parameters": {name: zlib.crc32(each) for name, each in values.items()},
-            "buffers": checksums(training_state.buffers(trainer)),
+            "buffers": {name: zlib.crc32(each) for name, each in buffers.items()},
             "optimizers": training_state.optimizer_checksums(trainer),
             "options": training_state.optimizer_options(trainer),
-            "edit": self._edit(trainer, point, parameters, values),
+            "edit": edit,
+            "moved_by_validation": moved[:_NAMES_KEPT],
         }
 
     def _edit(

@@ -1,6 +1,7 @@
 """Signals, and the clock. The reference is always a run without the kit that never stopped."""
 
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -155,6 +156,58 @@ def test_the_last_checkpoint_holds_the_training_weights(average, end):
     check_resume(first.model, average)
 
 
+class Normalized(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(8))
+
+
+def test_the_epoch_that_swa_adds_for_batch_norm_is_not_saved_and_holds_up_no_signal():
+    def swa():
+        return pl.callbacks.StochasticWeightAveraging(0.003, swa_epoch_start=1, device=None)
+
+    options = {"model": Normalized, "max_epochs": 2}
+    model, _ = evicted(Signal("on_train_batch_end", 12), swa(), **options)
+    assert len(model.seen) == 12
+    del model.seen[10:]
+    check_resume(model, swa, **options)
+    assert os.listdir("saved") == ["iter_10.ckpt"]
+    stored = torch.load("saved/iter_10.ckpt", weights_only=True)["state_dict"]
+    assert not torch.equal(stored["net.0.weight"], model.net[0].weight)  # the average
+
+
+def test_an_optimizer_that_accumulates_while_another_steps():
+    class TakesTurns(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            optimizer = self.optimizers()[batch_idx % 2]
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(self.net[index].parameters(), 0.01) for index in (0, 2)]
+
+    model, _ = evicted(Signal("on_after_backward", 2), model=TakesTurns)
+    check_resume(model, model=TakesTurns)
+
+
+def test_a_validation_that_has_changed_buffers_is_named():
+    class Adapts(Normalized, LongValidation):
+        def on_validation_model_eval(self):
+            """Batch norm goes on learning."""
+
+        def val_dataloader(self):
+            return DataLoader(Samples(12), batch_size=4)
+
+    evicted(Signal("on_validation_batch_end", 1), model=Adapts)
+    resumed = run(shuffled(), gk.StepCheckpoint(NEVER, "saved"), model=Adapts, kit=False, ckpt="last", max_epochs=1)
+    assert "already changed net.1.running_mean" in resumed.complaints[0]
+
+
 def test_a_users_handler_runs_and_is_put_back():
     calls = []
 
@@ -175,6 +228,24 @@ def test_a_users_handler_runs_and_is_put_back():
         signal.signal(signal.SIGTERM, before)
     assert calls == [signal.SIGTERM] * 2
     assert sorted(os.listdir("saved")) == ["iter_2.ckpt", "iter_3.ckpt"]
+
+
+def test_a_process_that_setup_forks_can_be_terminated():
+    """As a Pool does with its workers, which it then waits for."""
+
+    class Prepares(Noisy):
+        def setup(self, stage):
+            context = multiprocessing.get_context("fork")
+            started = context.Event()
+            helper = context.Process(target=lambda: (started.set(), time.sleep(30)))
+            helper.start()
+            started.wait()
+            helper.terminate()
+            helper.join()
+            self.exit_code = helper.exitcode
+
+    result = run(shuffled(), gk.StepCheckpoint(NEVER, "saved"), model=Prepares, kit=False, max_steps=1)
+    assert result.model.exit_code == -signal.SIGTERM
 
 
 def test_the_record_and_the_heartbeat_say_pre_empted():
@@ -370,6 +441,14 @@ def test_ranks_leave_a_validation_together(two_ranks, other):
         return model.validated
 
     assert two_ranks.run(case)[1] == 6
+
+
+def test_ranks_leave_the_sanity_check(two_ranks):
+    def case():
+        sender = Signal("on_validation_batch_end", 2, rank=1)
+        return evicted(sender, model=LongValidation, num_sanity_val_steps=-1, **DDP)[0].validated
+
+    assert two_ranks.run(case) == [3, 3]
 
 
 def test_shards_of_unequal_length_that_validate_at_different_steps(two_ranks):

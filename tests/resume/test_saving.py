@@ -1,16 +1,19 @@
 """Background saves, failed saves, damaged files and shared folders."""
 
+import asyncio
 import copy
 import errno
 import ntpath
 import os
 import pickle
+import tempfile
 import threading
 import time
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import lightning.pytorch as pl
 import pytest
@@ -19,6 +22,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.io import torch_io
 
 import lightning_gradkit as gk
+from lightning_gradkit.resume.checkpoint_folder import find_last
 from lightning_gradkit.resume.staging import Staging
 from tests.records.test_run_recorder_remote import s3  # noqa: F401
 from tests.resume.test_preemption import DDP, NEVER, Signal, evicted
@@ -44,10 +48,10 @@ def weights_in(path):
 class SlowDisk(pl.Callback):
     """Each write begins only once the next update is done, or the run has stopped training."""
 
-    def __init__(self, patch):
+    def __init__(self, monkeypatch):
         self.gate, self.steps, self.most_at_once, self.in_flight = threading.Event(), [], 0, 0
         self.write = torch_io._atomic_save
-        patch.setattr(torch_io, "_atomic_save", self.write_late)
+        monkeypatch.setattr(torch_io, "_atomic_save", self.write_late)
 
     def write_late(self, checkpoint, path):
         self.in_flight += 1
@@ -131,7 +135,7 @@ def test_background_saves_on_ranks(two_ranks, layout):
     assert saved() == names(8, 10)
 
 
-def fill_the_disk(patch, steps):
+def fill_the_disk(monkeypatch, steps):
     write = torch_io._atomic_save
 
     def write_half(checkpoint, path):
@@ -140,7 +144,7 @@ def fill_the_disk(patch, steps):
         Path(path).write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    patch.setattr(torch_io, "_atomic_save", write_half)
+    monkeypatch.setattr(torch_io, "_atomic_save", write_half)
 
 
 @both_ways
@@ -150,6 +154,12 @@ def test_a_full_disk_leaves_nothing_behind_and_keeps_the_older_checkpoint(monkey
     assert saved() == names(2)
     assert result.trainer.checkpoint_callback.last_model_path.endswith("iter_2.ckpt")
     assert any("iter_4.ckpt failed, and training goes on" in text for text in result.warnings)
+
+
+def test_a_temporary_folder_on_another_disk_is_not_needed():
+    with patch.object(tempfile, "tempdir", os.devnull):  # which takes no file
+        first = part(DiesBefore(2))
+    assert_same(run(shuffled(), kit=False, max_steps=3), first, part(ckpt="last", seed=1, max_steps=3))
 
 
 def test_a_write_that_lightning_drops_in_silence_is_reported(monkeypatch, tmp_path):
@@ -208,6 +218,18 @@ def test_last_passes_over_a_file_whose_checksums_fail(record):
     assert any("iter_4.ckpt is incomplete or damaged" in text for text in resumed.warnings)
     assert resumed.model.seen == first.model.seen[2:]
     assert saved() == names(2, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*incomplete or damaged")
+def test_no_flipped_bit_in_the_archives_index_stops_the_search():
+    torch.save({}, "iter_1.ckpt")
+    torch.save({}, newest := Path("iter_2.ckpt"))
+    content = newest.read_bytes()
+    found = set()
+    for position in range(content.index(b"PK\1\2"), len(content)):
+        newest.write_bytes(content[:position] + bytes([content[position] ^ 0x0C]) + content[position + 1 :])
+        found.add(os.path.basename(find_last(".", ".ckpt", ".")))
+    assert found == {"iter_1.ckpt", "iter_2.ckpt"}  # some bits mean nothing
 
 
 @pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="this torch always writes checksums")
@@ -316,3 +338,27 @@ def test_background_saves_to_s3(s3):  # noqa: F811
     parts = part(DiesBefore(4), **options), part(seed=1, ckpt="last", **options)
     assert_same(run(shuffled(), kit=False, max_epochs=2), *parts)
     assert s3.ls("bucket/run", refresh=True) == ["bucket/run/iter_10.ckpt"]
+
+
+def test_another_save_to_s3_during_a_background_upload(s3):  # noqa: F811
+    uploading, other_is_saved = threading.Event(), threading.Event()
+    upload = type(s3)._pipe_file
+
+    async def slow_upload(self, path, *args, **kwargs):
+        if "iter_" in path:
+            uploading.set()
+            await asyncio.to_thread(other_is_saved.wait, 30)
+        return await upload(self, path, *args, **kwargs)
+
+    class SavesMeanwhile(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 2:
+                assert uploading.wait(30)
+                trainer.save_checkpoint("s3://bucket/other.ckpt", weights_only=False)
+                other_is_saved.set()
+
+    s3.mkdir("bucket")
+    type(s3).clear_instance_cache()  # an instance keeps the methods that it was made with
+    with patch.object(type(s3), "_pipe_file", slow_upload):
+        part(SavesMeanwhile(), dirpath="s3://bucket", background=True, max_steps=3)
+    assert s3.ls("bucket", refresh=True) == ["bucket/iter_2.ckpt", "bucket/iter_3.ckpt", "bucket/other.ckpt"]

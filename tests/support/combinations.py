@@ -14,6 +14,7 @@ import warnings
 from collections import Counter
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 import numpy as np
@@ -24,6 +25,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_gradkit as gk
+from tests.support.models import flat_weights
 from tests.support.resuming import Killed, Samples, Stream
 from tests.support.trainers import fp16_plugin, make_trainer
 
@@ -75,7 +77,8 @@ LIGHTNINGS_OWN = {
 SCHEDULERS = ("none", "kit", "step", "held", "epoch", "plateau")
 FAULTS = ("none", "nan", "spike", "rate")
 VALIDATIONS = (None, BATCHES, 4)  # batches between two
-STOPS = ("kill", "max_steps", "should_stop", "sigterm", "exception", "batch end", "validation end", "epoch end")
+STOPS_IN_VALIDATION = ("validation end", "sigterm in validation")
+STOPS = ("kill", "max_steps", "should_stop", "sigterm", "exception", "batch end", "epoch end", *STOPS_IN_VALIDATION)
 
 
 @dataclass
@@ -92,6 +95,7 @@ class Combination:
     accumulation: int
     fault_at: int  # batches since the start of the run
     stop_at: int
+    background: bool
 
     @classmethod
     def draw(cls, seed):
@@ -100,22 +104,35 @@ class Combination:
         picks = [rng.choice(list(each)) for each in choices]
         fault_at = rng.randrange(25, 50)
         stop_at = rng.choice([rng.randrange(3, 44), min(fault_at + rng.randrange(-3, 4), 44)])
-        drawn = cls(*picks, rng.choice([1, 1, 2, 3]), fault_at, stop_at)
+        drawn = cls(*picks, rng.choice([1, 1, 2, 3]), fault_at, stop_at, rng.choice([False, True]))
         # What Lightning or the kit refuses, and what no run survives.
         if drawn.lightnings_own == "accumulation plan":
             drawn.accumulation = 1
         if drawn.lightnings_own == "swa":
             drawn.scheduler = "epoch" if drawn.scheduler != "none" else "none"
-        if drawn.stop == "validation end":
+        if drawn.stop in STOPS_IN_VALIDATION:
             drawn.validation = drawn.validation or 4
         if drawn.fault == "nan" and drawn.guards == "none":
             drawn.guards = "nonfinite"
         return drawn
 
 
+class Run(NamedTuple):
+    weights: np.ndarray
+    batches: int
+    said: list[str]
+
+
+class Comparison(NamedTuple):
+    differences: list[str]
+    said: list[str]  # by the kit, about the resume
+    is_telling: bool  # the second process took over in the middle of a run whose weights stay finite
+
+
 class Model(pl.LightningModule):
     def __init__(self, combination):
         super().__init__()
+        self.batches = 0
         self.combination = combination
         self.net = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Dropout(0.1), nn.Linear(8, 1))
 
@@ -123,6 +140,7 @@ class Model(pl.LightningModule):
         return (self.net(batch).float().flatten() - batch.sum(1).float().sin()).square().mean()
 
     def training_step(self, batch):
+        self.batches += 1
         loss = self.loss(batch)
         self.log("train", loss, on_step=True, on_epoch=True, batch_size=1)
         if self.trainer.fit_loop.total_batch_idx == self.combination.fault_at:
@@ -164,10 +182,16 @@ class Stop(pl.callbacks.Checkpoint):
             trainer.save_checkpoint("stop.ckpt", weights_only=False)
             raise Killed
 
-    def on_before_backward(self, trainer, *args):
-        if self.is_due(trainer, "sigterm"):
+    def evict(self, trainer, way):
+        if self.is_due(trainer, way):
             self.way = None
             signal.raise_signal(signal.SIGTERM)
+
+    def on_validation_batch_end(self, trainer, *args):
+        self.evict(trainer, "sigterm in validation")
+
+    def on_before_backward(self, trainer, *args):
+        self.evict(trainer, "sigterm")
         if self.is_due(trainer, "kill"):
             raise Killed
 
@@ -191,7 +215,6 @@ class Stop(pl.callbacks.Checkpoint):
 
 
 def fit(combination, folder, *extra, seed=0, ckpt=None, **options):
-    """Returns the weights at the end, and what the kit said about the resume."""
     random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
     schedules = {"kit": [gk.LRSchedule("cosine", 3, 60)], "held": [gk.HoldSchedulers()]}
     callbacks = [
@@ -202,7 +225,7 @@ def fit(combination, folder, *extra, seed=0, ckpt=None, **options):
         gk.GradMonitor(),
         gk.LossMonitor(),
         gk.RunRecorder(f"{folder}/record"),
-        gk.StepCheckpoint(7, f"{folder}/checkpoints"),
+        gk.StepCheckpoint(7, f"{folder}/checkpoints", background=combination.background),
         *extra,
     ]
     trainer = make_trainer(
@@ -212,7 +235,7 @@ def fit(combination, folder, *extra, seed=0, ckpt=None, **options):
         log_every_n_steps=3,
         accumulate_grad_batches=combination.accumulation,
         val_check_interval=combination.validation,
-        limit_val_batches=int(bool(combination.validation)),
+        limit_val_batches=None if combination.validation else 0,
         num_sanity_val_steps=1,
         **PRECISIONS[combination.precision](),
         **options,
@@ -221,9 +244,9 @@ def fit(combination, folder, *extra, seed=0, ckpt=None, **options):
     # A guard may end the run. The resumed one must then end in the same place.
     with warnings.catch_warnings(record=True) as caught, suppress(Killed, SystemExit, FloatingPointError):
         warnings.simplefilter("always")
-        trainer.fit(model, LOADERS[combination.loader](), DataLoader(Samples(4), 4), ckpt_path=ckpt)
-    weights = torch.cat([each.detach().cpu().double().flatten() for each in model.parameters()])
-    return weights.numpy().tobytes(), [str(each.message) for each in caught if "not exact" in str(each.message)]
+        trainer.fit(model, LOADERS[combination.loader](), DataLoader(Samples(8), 4), ckpt_path=ckpt)
+    said = [str(each.message) for each in caught if "not exact" in str(each.message)]
+    return Run(flat_weights(model).numpy(), model.batches, said)
 
 
 def record(folder):
@@ -236,20 +259,21 @@ def record(folder):
 
 
 def compare(combination):
-    """In the working directory: what differs from the unbroken run, and what the kit said."""
-    whole, _ = fit(combination, "whole")
+    """Writes to the working directory."""
+    whole = fit(combination, "whole")
     limit = {"max_steps": combination.stop_at // combination.accumulation} if combination.stop == "max_steps" else {}
     fit(combination, "cut", Stop(combination), **limit)
     path = "stop.ckpt" if os.path.exists("stop.ckpt") else "last"
     has_checkpoint = path != "last" or (os.path.isdir("cut/checkpoints") and os.listdir("cut/checkpoints"))
-    resumed, said = fit(combination, "cut", seed=int(bool(has_checkpoint)), ckpt=path)
+    resumed = fit(combination, "cut", seed=int(bool(has_checkpoint)), ckpt=path)
     (rows, incidents), (resumed_rows, resumed_incidents) = record("whole"), record("cut")
-    differences = ["weights"] if resumed != whole else []
+    differences = ["weights"] if resumed.weights.tobytes() != whole.weights.tobytes() else []
     if keys := sorted(key for key in rows.keys() | resumed_rows.keys() if rows.get(key) != resumed_rows.get(key)):
         differences.append(f"rows {[(key, rows.get(key), resumed_rows.get(key)) for key in keys[:3]]}")
     if incidents != resumed_incidents:
         differences.append(f"incidents {set(incidents) ^ set(resumed_incidents) or 'repeated'}")
-    return differences, said
+    is_telling = bool(has_checkpoint) and resumed.batches > 0 and bool(np.isfinite(whole.weights).all())
+    return Comparison(differences, resumed.said, is_telling)
 
 
 def main(count, first=0):
@@ -260,11 +284,12 @@ def main(count, first=0):
     for seed in range(first, first + count):
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
             os.chdir(folder)
-            differences, said = compare(Combination.draw(seed))
+            differences, said, is_telling = compare(Combination.draw(seed))
             os.chdir("..")
-        outcome = "warned" if said else "differs in silence" if differences else "exact"
+        outcome = ("differs" if differences else "the same") + (" with a warning" if said else " in silence")
         outcomes[outcome] += 1
-        if outcome != "exact":
+        outcomes["of all, not resumed in the middle or not finite"] += not is_telling
+        if differences or said:
             print(seed, outcome, Combination.draw(seed), *differences, *said, sep="\n  ", flush=True)
     print(dict(outcomes))
     return outcomes["differs in silence"]
