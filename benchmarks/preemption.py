@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import lightning as L
@@ -63,7 +64,7 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
 
-def fit(steps, callbacks, pause, nodes=1):
+def fit(steps, callbacks, pause, nodes=1, workers=0):
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", ".*not exact")
@@ -76,7 +77,7 @@ def fit(steps, callbacks, pause, nodes=1):
         strategy="ddp",
         devices=2 // nodes,
         num_nodes=nodes,
-        callbacks=callbacks,
+        callbacks=[gk.GradKit(recover=True, checkup=False, dirpath="record"), *callbacks],
         max_steps=steps,
         accumulate_grad_batches=ACCUMULATION,
         logger=False,
@@ -90,8 +91,8 @@ def fit(steps, callbacks, pause, nodes=1):
             model.note("signal", validating=trainer.validating)
 
     signal.signal(signal.SIGTERM, note_signal)
-    loaders = DataLoader(TensorDataset(data), 4, shuffle=True), DataLoader(TensorDataset(data[:48]), 4)
-    trainer.fit(model, *loaders, ckpt_path="last")
+    loader = DataLoader(TensorDataset(data), 4, shuffle=True, num_workers=workers)
+    trainer.fit(model, loader, DataLoader(TensorDataset(data[:48]), 4), ckpt_path="last")
     if trainer.is_global_zero:
         torch.save(model.state_dict(), "weights.pt")
 
@@ -109,7 +110,8 @@ def fork_ranks(folder, *args):
         os.chdir(folder)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
         L.pytorch.utilities.rank_zero_only.rank = rank
-        fit(*args)
+        with redirect_stdout(None):  # the kit's summary
+            fit(*args)
 
     folder.mkdir(exist_ok=True)
     ranks = [multiprocessing.get_context("fork").Process(target=rank_main, args=(rank,)) for rank in range(2)]
@@ -204,7 +206,8 @@ def slurm(folder, steps=40):
         wait_for((folder / "weights.pt").exists)
         time.sleep(1)
         state = subprocess.run(["scontrol", "show", "job", job], check=True, capture_output=True, text=True).stdout
-        print(re.search(r"Restarts=\d+", state)[0])
+        was_noted = any("pre-empted" in part.read_text() for part in folder.glob("record/**/*.jsonl"))
+        print(re.search(r"Restarts=\d+", state)[0], f"The record says pre-empted: {was_noted}.")
     finally:
         subprocess.run(["scancel", job], check=False)
     compare(folder, steps)
@@ -219,7 +222,7 @@ def main():
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if args.case == "rank":
-        return fit(args.steps, [gk.StepCheckpoint(args.every, "checkpoints", keep_last=2)], 0.05, args.nodes)
+        return fit(args.steps, [gk.StepCheckpoint(args.every, "checkpoints", keep_last=2)], 0.05, args.nodes, workers=1)
     with tempfile.TemporaryDirectory() as name:
         if args.case == "signals":
             return signals(Path(name), args.count)
