@@ -45,7 +45,7 @@ install-check: .venv/dev.done
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
 
 # JupyterLab in headless Chromium, which must be installed. The pictures go to screenshots/.
-browser-check: .venv/dev.done
+browser-check: .venv/base.done
 	$(INSTALL) .venv --editable ".[browser]"
 	$(BIN)/python tests/browser_check.py $(ARGS)
 

@@ -18,8 +18,8 @@ import torch
 from ..engine.framework import pl
 from ..engine.record_format import without_secrets
 
-_MOST_NAMES = 300  # at the top level
-_MOST_ITEMS = 128  # in a nested dict or list
+_MOST_NAMES = 300  # in a dict. The arguments of a large script, or TrainingArguments, are well over a hundred
+_MOST_ITEMS = 128  # in a list
 _MOST_NESTED_CHARACTERS = 30_000  # in all nested values together
 _DEEPEST = 6
 _TEXT_LENGTH = 200
@@ -122,7 +122,8 @@ class _Converter:
             return result
         size = len(value if fields is None else fields)
         self._room -= _ITEM_COST
-        if size > _MOST_ITEMS or depth > _DEEPEST or self._room <= 0:
+        most = _MOST_ITEMS if fields is None else _MOST_NAMES
+        if size > most or depth > _DEEPEST or self._room <= 0:
             return f"<{type(value).__name__} of {size} items>"
         if fields is not None:
             return self.mapping(fields, depth)

@@ -4,7 +4,6 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,18 +11,13 @@ from ..core import devices
 from ..core.compat import local_shard
 from ..engine.framework import pl
 from . import compat
+from .moments import Moment
 
 TRAIN = "train"
 _LATE_HOOK = "on_train_batch_end"  # the module's runs after the callbacks'
 # Where no row is read from the device, the values are read on their own after so many rows, or so long.
 _MOST_UNREAD = 256
 _LONGEST_UNREAD_SECONDS = 10.0
-
-
-class Moment(NamedTuple):
-    step: int
-    epoch: int
-    provisional: bool = False  # only the end of the fit made this a moment to record
 
 
 @dataclass

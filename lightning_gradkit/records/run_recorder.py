@@ -16,23 +16,21 @@ from ..engine import compat
 from ..engine import record_format as record
 from ..engine.callback import KitCallback, states_under_other_keys
 from ..engine.collectives import gather_objects, has_ranks
-from ..engine.coordinator import members_of
-from ..engine.end_status import end_status
 from ..engine.framework import pl
 from ..engine.incidents import Incident
 from ..engine.outages import tolerate_outage
 from ..engine.paths import checked_dirpath, join, run_directory
+from . import lines, moments
 from .compat import check_logged_values
 from .destination import Destination
-from .hparams import hparams_of
-from .job import describe_job, rank_table
-from .logged import LoggedValues, Moment
+from .job import rank_table
+from .logged import LoggedValues
+from .moments import Moment
 from .writer import RecordWriter
 
 _RANK_TABLE_SECONDS = 60.0  # on a large job one table outweighs hundreds of rows
 _MOST_EARLY_LINES = 1000
 _NAME_LENGTH = 200
-_ERROR_LENGTH = 2000
 
 
 class RunRecorder(KitCallback):
@@ -146,7 +144,7 @@ class RunRecorder(KitCallback):
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._logged is not None:
-            self._logged.after_batch(trainer, _now(trainer), self.is_log_step(trainer))
+            self._logged.after_batch(trainer, moments.of_batch(trainer), self.is_log_step(trainer))
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.end_epoch(trainer)
@@ -154,8 +152,7 @@ class RunRecorder(KitCallback):
     def end_epoch(self, trainer: pl.Trainer) -> None:
         """ExactResume calls it too, after a checkpoint that came before the epoch's values were computed."""
         if self._logged is not None:
-            step = max(compat.logger_step(trainer) - 1, 0)
-            self._logged.end_epoch(trainer, Moment(step, trainer.current_epoch, not trainer.is_last_batch))
+            self._logged.end_epoch(trainer, moments.of_epoch(trainer))
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._logged is not None:
@@ -187,10 +184,7 @@ class RunRecorder(KitCallback):
             self._logged.take_read(numbers)
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
-        intervals = {member.log_interval(trainer) for member in members_of(trainer, KitCallback)} - {0}
-        is_log_step = any((step + 1) % interval == 0 for interval in intervals)
-        is_regular = _is_regular_validation(trainer) if trainer.validating else is_log_step
-        self._write_row(None, Moment(step, int(row.get("epoch", 0)), not is_regular), row)
+        self._write_row(None, moments.of_row(trainer, step, int(row.get("epoch", 0))), row)
         if time.monotonic() - self._table_time >= _RANK_TABLE_SECONDS:
             self._write_rank_table(trainer)
 
@@ -205,7 +199,7 @@ class RunRecorder(KitCallback):
                 self._write_rank_table(trainer)
                 self._fitted = [weakref.ref(trainer), weakref.ref(trainer.lightning_module)]
             if trainer.is_global_zero or exception is not None:
-                self._write(_last_line(trainer, exception))
+                self._write(lines.end(trainer, exception))
         finally:
             self.default_name = None
             self.listeners = []
@@ -238,9 +232,7 @@ class RunRecorder(KitCallback):
         self._is_open = True
         if trainer.is_global_zero:
             self._logged = LoggedValues(self._write_row)
-            start = {"type": "start", "time": time.time(), "job": describe_job(trainer), "hparams": hparams_of(trainer)}
-            name = self.name or self.default_name
-            self._write(start if name is None else {**start, "name": name})
+            self._write(lines.start(trainer, self.name or self.default_name))
         while self._early_lines:
             self._write(self._early_lines.popleft())
         self._destination.start_uploads(self.storage_options, trainer.global_rank, self.upload_seconds)
@@ -263,8 +255,8 @@ class RunRecorder(KitCallback):
     def _end_evaluation(self, trainer: pl.Trainer, stage: str) -> None:
         if self._logged is None or trainer.sanity_checking:
             return
-        now = _now(trainer)._replace(provisional=not _is_regular_validation(trainer))
-        self._logged.end_evaluation(trainer, stage, now if self._prepared else self._last_row)
+        moment = moments.of_validation(trainer) if self._prepared else self._last_row
+        self._logged.end_evaluation(trainer, stage, moment)
         if not self._prepared:
             self._read_logged()
 
@@ -276,12 +268,7 @@ class RunRecorder(KitCallback):
     def _write_row(self, stage: str | None, moment: Moment, metrics: Mapping[str, float]) -> None:
         self._has_rows = True
         self._last_row = max(self._last_row, Moment(moment.step, moment.epoch))
-        line = {"type": "row", "step": moment.step, "time": time.time(), "metrics": {**metrics, "epoch": moment.epoch}}
-        if stage is not None:
-            line["stage"] = stage
-        if moment.provisional:
-            line["provisional"] = True
-        self._write(line)
+        self._write(lines.row(stage, moment, metrics))
 
     def _write(self, line: dict[str, Any]) -> None:
         if self._writer is None or not self._is_open:
@@ -303,19 +290,3 @@ def checked_name(name: Any) -> str | None:
     if name is not None and (isinstance(name, bool) or not isinstance(name, (str, int, float, os.PathLike))):
         raise ValueError(f"name must be a text such as 'baseline', or None; got {name!r}.")
     return None if name is None else str(name).strip()[:_NAME_LENGTH] or None
-
-
-def _now(trainer: pl.Trainer) -> Moment:
-    return Moment(compat.logger_step(trainer), trainer.current_epoch)
-
-
-def _is_regular_validation(trainer: pl.Trainer) -> bool:
-    """Not one that an exception has ended, or that ``should_stop`` may have forced."""
-    return trainer.validating and not trainer.interrupted and not trainer.should_stop
-
-
-def _last_line(trainer: pl.Trainer, exception: BaseException | None) -> dict[str, Any]:
-    line = {"type": "end", "time": time.time(), "status": end_status(trainer, exception)}
-    if exception is not None:
-        line["error"] = f"{type(exception).__name__}: {exception}"[:_ERROR_LENGTH]
-    return line

@@ -1,8 +1,10 @@
 """Finds record files below a folder. The search is bounded, because a data set may lie there too."""
 
+import os
 import posixpath
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -53,7 +55,17 @@ def nearest_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
 
 
 def all_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
-    return [part for found in _levels(storage, root, _SWEEP_DEPTH) for part in found]
+    """Each file once, though a link such as ``latest`` may lead to it too."""
+    parts = [part for found in _levels(storage, root, _SWEEP_DEPTH) for part in found]
+    if "file" not in storage.protocol:
+        return parts
+    real_root = os.path.realpath(root)
+    by_target: dict[str, Part] = {}
+    for part in parts:
+        target = os.path.realpath(part.path)
+        if target not in by_target or Path(target) == Path(real_root, posixpath.relpath(part.path, root)):
+            by_target[target] = part
+    return list(by_target.values())
 
 
 def _levels(storage: fsspec.AbstractFileSystem, root: str, depth: int) -> Iterator[list[Part]]:

@@ -133,3 +133,8 @@ def test_large_circular_and_unreadable_values_cost_only_themselves():
     plain = plain_hparams(hparams | {"a": "x" * 10**6, "b": "x" * 10**6 + "y", "lr": 0.1})
     assert len(json.dumps(plain)) < 100_000 and plain["lr"] == 0.1 and plain["a"] != plain["b"]
     assert (plain["vocabulary"], plain["lazy"]) == ("<dict of 100000 items>", {"a": "<unreadable: LookupError>"})
+
+
+def test_the_many_arguments_of_a_script_are_kept_as_one_value():
+    arguments = {f"option{number}": number for number in range(200)}
+    assert plain_hparams({"args": Namespace(**arguments)}) == {"args": arguments}

@@ -157,3 +157,13 @@ def test_the_compare_command_writes_one_page_in_which_text_stays_text(capsys):
     page = Page(Path("compare.html").read_text(encoding="utf-8"))
     assert not page.tags & {"script", "i", "link"} and len(page.links) == 1
     assert page.text.count(NAME) >= 7
+
+
+def test_a_link_to_a_run_is_no_second_run():
+    for number in range(2):
+        write_record(f"all/version_{number}/gradkit", [0], {"loss/mean": [1]}).parent.rename(
+            f"all/version_{number}/gradkit/run{number}"
+        )
+    Path("all/latest").symlink_to("version_1")
+    Path("all/version_0/up").symlink_to("..")
+    assert gk.load_runs("all").table["name"].tolist() == ["version_0", "version_1"]
