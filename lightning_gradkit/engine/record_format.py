@@ -18,7 +18,7 @@ FORMAT = "lightning_gradkit.run"
 VERSION = 2
 SUBFOLDER = "gradkit"
 PART_NAME = re.compile(r"(?P<attempt>\d{8}-\d{6}-\w+)\.rank(?P<rank>\d+)\.(?P<part>\d+)\.jsonl")
-_FLOAT_TAG = "$float"
+FLOAT_TAG = "$float"
 _TAGGED = ("nan", "inf", "-inf")
 
 
@@ -37,12 +37,12 @@ def encode(line: Mapping[str, Any]) -> bytes:
 
 
 def decode(line: str) -> Any:
-    return json.loads(line, object_hook=_untag if _FLOAT_TAG in line else None)
+    return json.loads(line, object_hook=_untag if FLOAT_TAG in line else None)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, float):
-        return value if math.isfinite(value) else {_FLOAT_TAG: str(float(value))}
+        return value if math.isfinite(value) else {FLOAT_TAG: str(float(value))}
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
@@ -53,7 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def _untag(value: dict[str, Any]) -> Any:
-    return float(value[_FLOAT_TAG]) if len(value) == 1 and value.get(_FLOAT_TAG) in _TAGGED else value
+    return float(value[FLOAT_TAG]) if len(value) == 1 and value.get(FLOAT_TAG) in _TAGGED else value
 
 
 def without_secrets(location: str) -> str:

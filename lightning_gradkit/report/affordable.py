@@ -20,9 +20,9 @@ _MOST_BYTES = 50_000_000  # the diagnosis holds the whole record in memory
 
 
 def findings_within(seconds: float, folder: str | None) -> "list[Finding] | None":
-    """Those of the record in a local folder. None if that would take longer, or the record or pandas is missing."""
+    """Those of the record in a local folder. None if that would take longer, or if it or the extra is missing."""
     seconds -= _LEAST_COST + (0 if "pandas" in sys.modules else _PANDAS_IMPORT_COST)
-    if folder is None or seconds <= 0 or not find_spec("pandas"):
+    if folder is None or seconds <= 0 or not all(map(find_spec, ("pandas", "pydantic_core"))):
         return None
     size = sum(part.size for part in parts_of_run(*open_filesystem(folder)))
     if not 0 < size <= min(seconds / _COST_OF_A_BYTE, _MOST_BYTES):

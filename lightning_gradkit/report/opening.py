@@ -1,6 +1,7 @@
-"""What ``load_run`` and ``load_runs`` share: their argument, the optional libraries, and saving a page."""
+"""The ways to a report: the path, the command, the optional libraries, and saving a page."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,11 @@ def report_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ImportError(f'The run report needs {error.name}. Run: pip install "lightning-gradkit[report]"') from error
+
+
+def report_command(location: str) -> str:
+    quoted = f'"{location}"' if os.name == "nt" else shlex.quote(location)  # cmd.exe knows no single quotes
+    return f"python -m lightning_gradkit report {quoted}"
 
 
 def save_page(page: str, path: str | os.PathLike) -> None:

@@ -2,12 +2,14 @@
 
 import posixpath
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 
 from ..engine import record_format as record
+from .opening import report_extra
 
 Line = dict[str, Any]
 
@@ -27,6 +29,7 @@ _OPTIONAL_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
     "end": {"time": (int, float), "error": str},
 }
 _LARGEST_STEP = 2**53
+_TAG = record.FLOAT_TAG.encode()
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def read_lines(part: Part) -> list[Line]:
     except OSError as error:
         warnings.warn(f"{part.path} cannot be read, and is left out. {error}", stacklevel=2)
         return []
-    texts = content.decode("utf-8-sig", errors="replace").split("\n")
+    texts = content.split(b"\n")
     lines = []
     damaged = []
     for number, (text, line) in enumerate(zip(texts, _decode_all(texts), strict=True), 1):
@@ -77,17 +80,20 @@ def read_lines(part: Part) -> list[Line]:
     return lines
 
 
-def _decode_all(texts: list[str]) -> list[Any]:
-    """As one array if that works, for then the rows share their keys, which saves time and memory."""
-    lines = _decode(f"[{','.join(texts[:-1])}]")
-    if lines is None or len(lines) != len(texts) - 1:
-        return [_decode(text) for text in texts]
-    return [*lines, _decode(texts[-1])]
+def _decode_all(texts: list[bytes]) -> Iterator[Any]:
+    """None for what is no JSON. The quick parser takes a third of the time, and the format's own reads the rest."""
+    with report_extra():
+        from pydantic_core import from_json
+    for text in texts:
+        try:
+            yield _decode(text) if _TAG in text else from_json(text)
+        except ValueError:
+            yield _decode(text)
 
 
-def _decode(text: str) -> Any:
+def _decode(text: bytes) -> Any:
     try:
-        return record.decode(text)
+        return record.decode(text.decode("utf-8-sig", errors="replace"))
     except (ValueError, RecursionError):
         return None
 
