@@ -21,6 +21,11 @@ LINE_COLORS = ["#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#6a51a3",
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$" in a name would start mathematics
 _MOST_MARKERS = 25
 _TITLE_LENGTH = 110
+_USUAL_PERCENT = 95
+# As factors:
+_CUT_ABOVE = 20
+_ROOM_FOR_PEAKS = 3
+_MARGIN = 1.1
 
 
 class ReportFigure(Figure):
@@ -94,6 +99,20 @@ def fit_scale(ax: Axes, lines: Sequence[Line2D]) -> None:
     floor = min(np.percentile(part[part > 0], 10) for part in drawn if (part > 0).any()) / 30
     if positive.min() < floor:
         ax.set_ylim(floor, positive.max() * 1.5)
+
+
+def cut_peaks(ax: Axes, lines: Sequence[Line2D]) -> float | None:
+    """Let rare peaks run off a logarithmic axis, where they would flatten all the rest. Returns the highest."""
+    if ax.get_yscale() != "log":
+        return None
+    heights = [np.asarray(line.get_ydata()) for line in lines]
+    drawn = [part[part > 0] for part in heights if (part > 0).any()]
+    usual = max(max(part[0], np.percentile(part, _USUAL_PERCENT, method="higher")) for part in drawn)
+    peak = max(part.max() for part in drawn)
+    if peak <= _CUT_ABOVE * usual:
+        return None
+    ax.set_ylim(max(ax.get_ylim()[0], min(part.min() for part in drawn) / _MARGIN), _ROOM_FOR_PEAKS * usual)
+    return peak
 
 
 def legend(owner: Axes | Figure, handles: Sequence[Artist], labels: Sequence[str], **place: Any) -> None:

@@ -32,6 +32,7 @@ class Panel:
     peaks: list[str] = field(default_factory=list)  # drawn faintly, behind the others
     by_layer: bool = False
     height: float = 1.5  # in inches
+    cuts_peaks: bool = False  # the course matters more than the height of a spike
 
 
 def default_panels(run: RunData) -> list[Panel]:
@@ -63,7 +64,7 @@ def _loss_panel(run: RunData) -> list[Panel]:
     logged = [key for key in names.worth_drawing(run.logged) if names.is_main_loss(key)]
     validation = [key for key in validation_losses(run) if key not in run.logged]
     keys = matching(run.metrics, "loss/mean") + matching(run.metrics, _BY_OPTIMIZER) + logged + validation
-    return [Panel("Loss", keys, matching(run.metrics, "loss/max"), height=1.8)] if keys else []
+    return [Panel("Loss", keys, matching(run.metrics, "loss/max"), height=1.8, cuts_peaks=True)] if keys else []
 
 
 def own_panels(run: RunData) -> list[Panel]:

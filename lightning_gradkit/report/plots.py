@@ -81,8 +81,12 @@ def _lines(ax: Axes, run: RunData, panel: Panel) -> None:
         _mark_at_top(ax, table.index[np.isposinf(table[key])], "^", style["color"])
         _mark_at_top(ax, run.logged_nans.get(key, []), "x", style["color"])
     canvas.fit_scale(ax, lines)
-    hidden = f" (the first {_MOST_LINES} of {len(keys)})" if len(keys) > _MOST_LINES else ""
-    canvas.set_title(ax, panel.title + hidden)
+    title = panel.title
+    if len(keys) > _MOST_LINES:
+        title += f" (the first {_MOST_LINES} of {len(keys)})"
+    if panel.cuts_peaks and (peak := canvas.cut_peaks(ax, lines)):
+        title += f", with peaks up to {peak:.3g} off the scale"
+    canvas.set_title(ax, title)
     canvas.legend_beside(ax, lines, names.labels(shown))
 
 

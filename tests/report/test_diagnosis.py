@@ -284,3 +284,11 @@ def test_a_run_without_an_end_says_so_after_its_findings():
     finding, last = gk.load_run("out").diagnose().splitlines()
     assert "clipped" in finding
     assert "no end yet" in last
+
+
+def test_the_start_of_an_episode_is_no_second_finding_and_recovery_is_not_advised_twice():
+    columns = healthy() | {"rollback/lr_scale": np.ones(len(STEPS))}
+    columns["loss/max"] = columns["loss/max"] * between(1000, 1010, 10)
+    alone = diagnose(columns)
+    assert "The loss had a spike" in alone and "recover=True" not in alone
+    assert "The loss had a spike" not in diagnose(columns, incidents=[{"step": 1012, "kind": "spike", "message": ""}])

@@ -185,3 +185,11 @@ def test_a_notebook_shows_any_values(values):
     write_record("out", range(len(values)), dict.fromkeys(keys, values))
     page = Page(load_run("out")._repr_html_())
     assert "Diagnosis" in page.text and "img" in page.tags and "html" not in page.tags
+
+
+def test_a_huge_loss_on_one_step_does_not_flatten_the_course():
+    course = np.linspace(5, 2, 100)
+    write_record("out", range(100), {"loss/mean": np.where(np.arange(100) == 40, 2500, course)})
+    (ax,) = load_run("out").plot().axes
+    low, high = ax.get_ylim()
+    assert 1.5 < low < 2 and 5 < high < 20 and "2.5e+03 off the scale" in ax.get_title("left")

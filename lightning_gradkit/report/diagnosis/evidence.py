@@ -6,6 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..columns import RATE_SCALE
+
+_EPISODE_MARGIN = 5  # steps. A rise may begin just before a guard is sure of it, and end just after
+
 
 class Finding(NamedTuple):
     check: str
@@ -66,11 +70,18 @@ def separate(steps: pd.Index, values: pd.Series) -> pd.Index:
 
 
 def untold(steps: pd.Index, values: pd.Series, incidents: pd.DataFrame) -> pd.Index:
-    """Without the rows in which a guard has reported a spike."""
+    """Without the rows that belong to an episode which a guard has reported."""
     if not len(steps):
         return steps
-    told = values.index.searchsorted(incidents["step"][incidents["kind"] == "spike"])
-    return steps[~np.isin(values.index.get_indexer(steps), told)]
+    told = incidents["step"][incidents["kind"].isin(["spike", "rollback"])].to_numpy()
+    rows = values.index.searchsorted((told[:, None] + np.arange(-_EPISODE_MARGIN, _EPISODE_MARGIN + 1)).ravel())
+    return steps[~np.isin(values.index.get_indexer(steps), rows)]
+
+
+def spike_advice(metrics: pd.DataFrame) -> str:
+    if RATE_SCALE in metrics:  # recovery was on
+        return "Look at the data and the learning rate there."
+    return "Look at the data there, or skip such steps with GradKit(recover=True)."
 
 
 def again(steps: pd.Index) -> str:

@@ -13,6 +13,7 @@ from .evidence import (
     head,
     median,
     separate,
+    spike_advice,
     tail,
     tail_length,
     times,
@@ -105,7 +106,7 @@ def _spike(run: RunData, key: str, means: pd.Series, early: float) -> Iterator[F
         f"The gradient norm{of_optimizer(key)} had a spike {when(peaks, step)}: {peaks[step]:.3g}, "
         f"{times(ratios[step])} its usual {peaks[step] / ratios[step]:.3g}."
         + "".join(f" It was largest in layer {name}." for name in culprits)
-        + f"{again(separate(spikes, peaks))} Look at the data there, or skip such steps with GradKit(recover=True)."
+        + f"{again(separate(spikes, peaks))} {spike_advice(run.metrics)}"
     )
     yield Finding("gradient_spike", step, culprits, message)
 

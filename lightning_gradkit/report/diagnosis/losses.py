@@ -7,7 +7,20 @@ import pandas as pd
 
 from ..columns import RATES, RETURNED_VALIDATION, finite, matching, training_loss, validation_losses
 from ..data import RunData
-from .evidence import Finding, again, head, median, separate, shifted, tail, times, untold, usual_level, when
+from .evidence import (
+    Finding,
+    again,
+    head,
+    median,
+    separate,
+    shifted,
+    spike_advice,
+    tail,
+    times,
+    untold,
+    usual_level,
+    when,
+)
 
 _MOST_JUMPS = 1000
 
@@ -86,8 +99,7 @@ def loss(run: RunData) -> Iterator[Finding]:
         step = (peaks - usual)[spikes].idxmax()
         message = (
             f"The loss had a spike {when(peaks, step)}: {peaks[step]:.4g} against a usual "
-            f"{usual[peaks.index.get_loc(step)]:.4g}.{again(separate(spikes, peaks))} Look at the data there, or "
-            "skip such steps with GradKit(recover=True)."
+            f"{usual[peaks.index.get_loc(step)]:.4g}.{again(separate(spikes, peaks))} {spike_advice(run.metrics)}"
         )
         yield Finding("loss_spike", step, [], message)
 
