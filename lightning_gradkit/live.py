@@ -1,6 +1,5 @@
 """The view that ``GradKit(live=True)`` redraws in a notebook."""
 
-import shlex
 import sys
 import threading
 import time
@@ -16,6 +15,7 @@ from .engine.record_format import without_secrets
 from .records.run_recorder import RunRecorder
 from .report.affordable import findings_within
 from .report.board import Board
+from .report.opening import report_command
 
 _SHARE_OF_TIME = 0.015
 _REDRAW_SECONDS = 0.5
@@ -49,7 +49,7 @@ class LiveView(KitCallback):
             place = without_secrets(recorder.dirpath or trainer.default_root_dir)
             warnings.warn(
                 "GradKit(live=True) cannot draw here, because this process is no notebook. Training goes on. For "
-                f"the report so far, run: python -m lightning_gradkit report {shlex.quote(place)}",
+                f"the report so far, run: {report_command(place)}",
                 stacklevel=2,
             )
             return

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 import textwrap
 import time
 import warnings
@@ -20,17 +19,19 @@ from .engine.incidents import Incident
 from .guards.nonfinite_guard import NonFiniteGuard
 from .records.run_recorder import RunRecorder
 from .report.affordable import findings_within
+from .report.opening import report_command
 
 _ACTIONS = {
     "nonfinite": "{handled} {count} non-finite step{s}",
     "nonfinite_loss": "let {count} step{s} with a NaN loss but finite gradients pass",
     "spike": "skipped {count} spike{s}",
     "skipped": "skipped {count} step{s} for your own guard",
-    "rollback": "rolled back {count} time{s}",
-    "lr_change": "changed the learning rate {count} time{s}",
+    "rollback": "rolled back {times}",
+    "lr_change": "changed the learning rate {times}",
     "stall": "saw {count} stall{s}",
     "inexact_resume": "could not resume exactly",
 }
+_TIMES = {1: "once", 2: "twice"}
 _CLIP_RATE = re.compile(r"grad/(opt\d+/)?clip_rate")
 _LONGEST_ERROR = 120
 _SHORTEST_DIAGNOSED_SECONDS = 30.0
@@ -91,8 +92,13 @@ class Summary(KitCallback):
         if recorder is None:
             return [*lines, self._found(trainer, is_diagnosed=False)]
         is_diagnosed = end_status(trainer, exception) == "finished" and self._diagnose(recorder.local_folder)
-        command = f"Report: python -m lightning_gradkit report {shlex.quote(str(recorder.folder))}"
-        return [*lines, self._found(trainer, is_diagnosed), command]
+        found = self._found(trainer, is_diagnosed)
+        if found and not (is_diagnosed or self._findings):
+            found += " The report also examines the curves."
+        return [*lines, found, f"Report: {report_command(str(recorder.folder))}"]
+
+    def _ends_with_nan(self) -> bool:
+        return self._loss is not None and math.isnan(self._loss)
 
     def _ending(self, trainer: pl.Trainer, exception: BaseException | None) -> str:
         status = end_status(trainer, exception)
@@ -102,7 +108,7 @@ class Summary(KitCallback):
         duration = timedelta(seconds=round(time.perf_counter() - self._started))
         line = f"gradkit: the run {verb} at step {compat.logger_step(trainer)}, after {duration}."
         if self._loss is not None:
-            line += f" Its last mean loss was {'not finite' if math.isnan(self._loss) else f'{self._loss:.4g}'}."
+            line += f" Its last mean loss was {'not finite' if self._ends_with_nan() else f'{self._loss:.4g}'}."
         if status == "failed":
             cause = f"{type(exception).__name__}: {exception}".splitlines()[0]
             line += f" {textwrap.shorten(cause, _LONGEST_ERROR, placeholder=' ...')}"
@@ -110,11 +116,14 @@ class Summary(KitCallback):
 
     def _actions(self, trainer: pl.Trainer) -> str:
         all_skip = all(guard.policy == "skip" for guard in members_of(trainer, NonFiniteGuard))
+        handled = "skipped" if all_skip else "met"
         done = [
-            text.format(count=count, s="s" * (count > 1), handled="skipped" if all_skip else "met")
+            text.format(count=count, s="s" * (count > 1), times=_TIMES.get(count, f"{count} times"), handled=handled)
             for kind, text in _ACTIONS.items()
             if (count := self._counts[kind])
-        ] or ["met no bad step"]
+        ]
+        if not done:  # the guard is off under LBFGS and DeepSpeed
+            done.append("skipped no step" if self._ends_with_nan() else "met no bad step")
         if self._clipped_steps > 0:
             done.append(f"clipped {100 * self._clipped_steps / self._rated_steps:.3g}% of the steps")
         if len(done) > 1:

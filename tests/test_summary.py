@@ -1,8 +1,10 @@
 import io
+import logging
 import math
 import sys
 
 import pytest
+from lightning.pytorch.callbacks import TQDMProgressBar
 
 import lightning_gradkit as gk
 from lightning_gradkit import summary
@@ -63,3 +65,13 @@ def test_a_console_that_cannot_print_it_does_not_fail_the_run(monkeypatch):
     with pytest.warns(UserWarning, match="summary could not be printed"):
         make_trainer(gk.GradKit(dirpath="läufe")).fit(Scripted(), loader([batch()]))
     assert gk.load_run("läufe").status == "finished"
+
+
+def test_a_message_does_not_continue_the_line_of_the_progress_bar(monkeypatch):
+    console = io.StringIO()
+    monkeypatch.setattr(sys, "stdout", console)
+    monkeypatch.setattr(logging.getLogger("lightning_gradkit"), "handlers", [logging.StreamHandler(console)])
+    trainer = make_trainer(gk.GradKit(), TQDMProgressBar(), enable_progress_bar=True)
+    trainer.fit(Scripted(), loader([batch(), batch(slope=math.nan), batch()]))
+    told = [line for line in console.getvalue().splitlines() if "gradkit, step 1" in line or "gradkit: the run" in line]
+    assert len(told) == 2 and all(line.startswith("gradkit") for line in told)

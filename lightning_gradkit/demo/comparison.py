@@ -2,13 +2,14 @@
 
 import logging
 import math
+import sys
 import warnings
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from tqdm import tqdm
 
 import lightning_gradkit as gk
 
@@ -28,12 +29,21 @@ FAULTS = {
 }
 
 
-class ValidationLosses(pl.Callback):
-    def __init__(self) -> None:
-        self.by_step: dict[int, float] = {}
+class Progress(pl.Callback):
+    """Keeps the validation losses, and shows one bar that leaves no line behind."""
+
+    def __init__(self, steps: int) -> None:
+        self.losses: dict[int, float] = {}
+        self._bar = tqdm(total=steps, unit="step", leave=False, disable=None)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._bar.update()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.by_step[trainer.global_step] = trainer.callback_metrics["val_loss"].item()
+        self.losses[trainer.global_step] = trainer.callback_metrics["val_loss"].item()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._bar.close()
 
 
 class Comparison:
@@ -53,7 +63,7 @@ class Comparison:
         model = FaultyTransformer(range(high_rate, high_rate + HIGH_RATE_STEPS) if has_faults else (), factor=100)
         faults: Any = {"weights": {huge: 1000.0, nan: math.nan}, "garbage": range(garbage, garbage + GARBAGE_STEPS)}
         training, validation = loaders(self.text, 10 * self.tenth, **(faults if has_faults else {}))
-        losses = ValidationLosses()
+        progress = Progress(10 * self.tenth)
         trainer = pl.Trainer(
             devices=1,
             max_epochs=1,
@@ -63,35 +73,31 @@ class Comparison:
             num_sanity_val_steps=0,
             enable_checkpointing=False,
             enable_model_summary=False,
-            callbacks=[*callbacks, losses, pl.callbacks.TQDMProgressBar(10)],
+            enable_progress_bar=False,
+            callbacks=[*callbacks, progress],
             **options,
         )
         trainer.fit(model, training, validation)
-        return losses.by_step
+        return progress.losses
 
     def run(self) -> None:
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module=r"lightning\.")
-        print(f"A byte-level transformer trains three times on {len(self.text):,} bytes of text.\n\nWithout faults:")
+        print(f"A byte-level transformer trains three times on {len(self.text):,} bytes of text.\n\n1. Without faults.")
         clean = self._train(False, gradient_clip_val=1.0, logger=False)
-        print("\nThrough four faults, in stock Lightning with gradient_clip_val=1.0:")
+        print("2. Through four faults, in stock Lightning with gradient_clip_val=1.0.")
         stock = self._train(True, gradient_clip_val=1.0, logger=False)
-        print("\nThrough the same faults, with GradKit(clip=1.0, recover=True):")
-        messages = BufferingHandler(capacity=10_000)  # they would cut into the progress bar
-        logging.getLogger("lightning_gradkit").addHandler(messages)
+        print("3. Through the same faults, with GradKit(clip=1.0, recover=True):\n")
+        logging.getLogger("lightning_gradkit").addHandler(logging.StreamHandler(sys.stdout))
         logger = pl.loggers.CSVLogger(self.output, name="")
         kit = self._train(True, gk.GradKit(clip=1.0, recover=True, name="demo"), logger=logger)
-
-        print("\nWhat the kit said:")
-        for record in messages.buffer:
-            print(f"  {record.getMessage()}")
         self._print_costs(clean, stock, kit)
         self._write_report(logger.log_dir)
 
     def _print_costs(self, clean: dict[int, float], stock: dict[int, float], kit: dict[int, float]) -> None:
         width = max(map(len, FAULTS))
-        print("\nThe validation loss a little after each fault, above that of the run without faults:")
+        print("\nWhat the faults have cost so far: the validation loss soon after each, above that of run 1.")
         print(f"  {'step':>5}  {'fault':<{width}}  {'stock':>7}  {'the kit':>7}")
         for fault, (begin, read) in FAULTS.items():
             costs = [losses[read * self.tenth] - clean[read * self.tenth] for losses in (stock, kit)]

@@ -1,16 +1,30 @@
 """Incidents: what changed a run unasked, or needs the user's attention."""
 
 import logging
+import threading
 import time
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from tqdm import tqdm
+
 from .framework import pl
 
-log = logging.getLogger("lightning_gradkit")
+
+class _OnItsOwnLine(logging.LoggerAdapter):
+    """A message would otherwise continue the line of a tqdm bar. A thread that reports a stall leaves the bar alone."""
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        with tqdm.external_write_mode(nolock=True) if is_main else nullcontext():
+            super().log(*args, **kwargs)
+
+
+log = _OnItsOwnLine(logging.getLogger("lightning_gradkit"))
 
 _ALWAYS_PRINTED = 4  # of one kind; then the 8th, the 16th and so on
 

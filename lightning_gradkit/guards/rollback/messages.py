@@ -26,7 +26,7 @@ def finding(win: Win, rate: Rate) -> str:
         f"on the same batches they gave {now}, and those of step {win.snapshot.step} gave {win.snapshot_loss:.3g}."
     )
     if rate is Rate.ASTRAY:
-        return f"The learning rate had jumped or crept above any that worked, and the weights had gone bad: {evidence}"
+        return f"The weights had gone bad, as the learning rate had jumped or crept above any that worked: {evidence}"
     if win.cause is Cause.BURST:
         return f"A run of odd batches has ended, and the weights had gone bad on it: {evidence}"
     return f"The weights had {'slowly ' * (win.cause is Cause.DECLINE)}gone bad: {evidence}"
