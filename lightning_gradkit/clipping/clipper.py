@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import arguments, devices
-from ..core.names import check_patterns, matches
+from ..core.names import check_patterns, matches, without_wrappers
 from ..core.sharding import Layout, Norms
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
@@ -56,7 +56,9 @@ class Clipper(GradientCallback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.exclude:
             check_whole_parameters(trainer, f"{type(self).__name__}(exclude=...)")
-            check_patterns("exclude", self.exclude, self.parameter_names(trainer))
+            # A frozen part may join the optimizer later.
+            own = [without_wrappers(name) for name, _ in pl_module.named_parameters()]
+            check_patterns("exclude", self.exclude, list(dict.fromkeys([*self.parameter_names(trainer), *own])))
 
     def _exclusions(self) -> dict[str, Any]:
         """For ``identity``, so that two clippers of a class can share out a model."""

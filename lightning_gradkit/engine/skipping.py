@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..core.compat import local_shard
+from ..core.gradients import local_gradients
+from ..core.norms import tensor_norms
 from ..core.optimizers import parameters_of
 from . import compat
 from .framework import pl
@@ -60,6 +63,7 @@ class Skipper:
 
     Others count the step all the same, average, or decay the weights, so their ``step`` is cut short or not called.
     A two-pass optimizer such as SAM has moved the weights before its closure runs, so they are put back from a copy.
+    So is its state, if the first gradient was not finite.
     """
 
     def __init__(self) -> None:
@@ -87,6 +91,8 @@ class Skipper:
         keeps_copy = self._two_pass.get(id(optimizer), looks_two_pass)
         copies = [local_shard(parameter).detach().clone() for parameter in parameters] if keeps_copy else None
         had_gradients = manual and any(parameter.grad is not None for parameter in parameters)
+        may_be_poisoned = keeps_copy and had_gradients and not _has_finite_gradients(trainer, parameters)
+        states = {key: deepcopy(state) for key, state in optimizer.state.items()} if may_be_poisoned else None
 
         def evaluate() -> Any:
             loss = closure()
@@ -97,6 +103,9 @@ class Skipper:
         try:
             return step(evaluate)
         except _Refused as refusal:
+            if states is not None:
+                optimizer.state.clear()
+                optimizer.state.update(states)
             if copies is not None:
                 _put_back(parameters, copies)
             elif update.passes > 1 or (had_gradients and update.used_closure):
@@ -110,6 +119,12 @@ class Skipper:
         finally:
             if update.passes > 1 or (had_gradients and update.used_closure):
                 self._two_pass[id(optimizer)] = True
+
+
+@torch.no_grad()
+def _has_finite_gradients(trainer: pl.Trainer, parameters: list[Tensor]) -> bool:
+    gradients = local_gradients(parameters, writable=False)[1]
+    return bool(tensor_norms(gradients, 2.0, trainer.strategy.root_device).isfinite().all())
 
 
 @torch.no_grad()

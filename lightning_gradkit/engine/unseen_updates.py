@@ -21,6 +21,7 @@ _TENSORS = 8  # watched for each optimizer
 _ENTRIES = 256  # of each
 _CHANGES = 2  # once may be an initialization from data
 _LAST_BATCH = 4096
+_IN_BACKWARD = "The update seems to be made inside backward, where no norm is known yet. Use an ordinary optimizer."
 
 
 class _Sample:
@@ -55,12 +56,12 @@ class UnseenUpdates:
         self._pass_has_run = pass_has_run  # in the update that is being made
         self._trainer = trainer
         self._batches = 0
+        self._has_warned = False
         self._samples: dict[int | None, _Sample] = {}
         everything = list(trainer.lightning_module.parameters())
         hooked = [parameter for parameter in everything if compat.has_hook_after_gradient(parameter)]
         if hooked or not any(map(parameters_of, trainer.optimizers)):
-            cause = "They seem to be updated inside backward, where no norm is known yet. Use an ordinary optimizer."
-            self._samples[None] = _Sample(hooked or everything, cause)
+            self._samples[None] = _Sample(hooked or everything, _IN_BACKWARD)
         for index, optimizer in enumerate(trainer.optimizers):
             covering = [member for member in members if member.covers(index)]
             if any(member.clips or member.guards for member in covering):
@@ -92,12 +93,15 @@ class UnseenUpdates:
     def _warn_if_bypassed(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         # With a closure, this hook runs before Lightning's. Without one, Lightning's has run already.
         has_closure = kwargs.get("closure") is not None or len(args) > 1
-        if not has_closure and not self._pass_has_run():
-            self._warn(
-                f"{type(optimizer).__name__} stepped behind Lightning's back. Step the optimizers that "
-                "self.optimizers() returns."
-            )
+        if has_closure or self._pass_has_run() or self._has_warned:
+            return
+        is_in_backward = any(map(compat.has_hook_after_gradient, parameters_of(optimizer)))
+        advice = _IN_BACKWARD if is_in_backward else "Step the optimizers that self.optimizers() returns."
+        self._warn(f"{type(optimizer).__name__} stepped behind Lightning's back. {advice}")
 
     def _warn(self, what: str) -> None:
         self._samples = {}
-        warnings.warn(f"{what} Until then they are not clipped, guarded or logged.", RuntimeWarning, stacklevel=2)
+        self._has_warned = True
+        warnings.warn(
+            f"{what} Until then the gradients are not clipped, guarded or logged.", RuntimeWarning, stacklevel=2
+        )

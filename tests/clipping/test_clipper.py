@@ -7,7 +7,7 @@ import torch
 
 import lightning_gradkit as gk
 from tests.support.clip_rules import RULES
-from tests.support.models import GivenNorms, Regression, flat_weights, make_batches, reference_run
+from tests.support.models import GivenNorms, Regression, clip_to, flat_weights, make_batches, reference_run
 from tests.support.trainers import fit
 
 
@@ -33,6 +33,19 @@ def test_value_clip_excludes_too_and_a_wrong_name_is_refused():
     torch.testing.assert_close(flat_weights(model), flat_weights(net), atol=1e-5, rtol=0)
     with pytest.raises(ValueError, match=r"exclude.*matches no parameter"):
         fit(Regression(), make_batches(), gk.ZClip(exclude="head"))
+
+
+def test_a_part_that_joins_the_optimizer_later_can_be_excluded():
+    class Grows(Regression):
+        def configure_optimizers(self):
+            return self.make_optimizer(self.net[:4].parameters())
+
+        def on_train_start(self):
+            self.trainer.optimizers[0].add_param_group({"params": self.net[4].parameters()})
+
+    fit(model := Grows(), make_batches(), gk.GradClip(0.1, exclude="net.4"))
+    net, _ = reference_run(make_batches(), lambda parameters: clip_to(0.1)(parameters[:4]))
+    torch.testing.assert_close(flat_weights(model), flat_weights(net), atol=1e-5, rtol=0)
 
 
 def applied(norms, *callbacks, **options):

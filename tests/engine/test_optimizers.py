@@ -75,8 +75,8 @@ def test_a_skip_under_a_scaler_or_master_weights_does_not_reach_a_wrapper():
 class Sharpness(Manual):
     """``nan_in`` is the batch and the pass whose loss is NaN."""
 
-    def __init__(self, by_closure=True, nan_in=None):
-        super().__init__(optimizer=lambda p: pytorch_optimizer.SAM(p, torch.optim.SGD, lr=0.1, momentum=0.9))
+    def __init__(self, by_closure=True, nan_in=None, kind="SAM"):
+        super().__init__(optimizer=lambda p: getattr(pytorch_optimizer, kind)(p, torch.optim.SGD, lr=0.1, momentum=0.9))
         self.by_closure = by_closure
         self.nan_in = nan_in
 
@@ -102,6 +102,19 @@ def test_sam_with_a_closure(nan_in):
     trainer, incidents = fit(model := Sharpness(nan_in=nan_in), batches, gk.NonFiniteGuard())
     assert torch.equal(flat_weights(model), flat_weights(stock))
     assert len(incidents) == trainer.callback_metrics["grad/skipped"] == 1
+
+
+@pytest.mark.parametrize("bad", [0, 3])
+def test_a_sam_that_averages_its_first_gradients_does_not_keep_a_nan(bad):
+    batches = make_batches()
+    fit(stock := Sharpness(kind="FriendlySAM"), batches[:bad] + batches[bad + 1 :])
+    fit(model := Sharpness(nan_in=(bad, 1), kind="FriendlySAM"), batches, gk.NonFiniteGuard())
+    assert torch.equal(flat_weights(model), flat_weights(stock))
+
+
+def test_sam_steps_by_its_clipped_second_gradient():
+    fit(model := Sharpness(), make_batches(1), gk.GradClip(0.01))
+    assert (flat_weights(model) - flat_weights(make_net())).norm().item() == pytest.approx(0.1 * 0.01, rel=1e-3)
 
 
 class RunsTheClosureTwice(torch.optim.SGD):
@@ -160,6 +173,20 @@ class InBackward(Regression):
 def test_updates_inside_backward_are_told_of_by_the_second_batch(declared):
     with pytest.warns(RuntimeWarning, match="inside backward.*not clipped, guarded or logged"):
         fit(InBackward(declared), make_batches(2), gk.GradClip())
+
+
+def test_an_optimizer_that_steps_each_parameter_inside_backward_is_told_of_once():
+    optimi = pytest.importorskip("optimi")
+
+    class Releases(Manual):
+        def configure_optimizers(self):
+            optimizer = optimi.AdamW(self.parameters(), 0.01, gradient_release=True)
+            optimi.prepare_for_gradient_release(self, optimizer)
+            return optimizer
+
+    with pytest.warns(RuntimeWarning, match="inside backward") as caught:
+        fit(Releases(), make_batches(2), gk.GradClip())
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
 
 
 def test_sam_in_two_calls_is_told_of_by_the_second_batch():
