@@ -46,6 +46,29 @@ class LayerBuiltInForward(Classifier):
         return self.head(self.body(x)) + nn.Linear(FEATURES, CLASSES)(x)
 
 
+@bug("not_in_optimizer")
+class PlainTensor(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.target_embedding = torch.randn(CLASSES, CLASSES, requires_grad=True)
+
+    def forward(self, x):
+        return super().forward(x) @ self.target_embedding
+
+
+@look_alike("not_in_optimizer")
+class CollocationPoints(Classifier):
+    options = {"max_epochs": 2}
+
+    def __init__(self):
+        super().__init__()
+        self.points = torch.randn(8, FEATURES, requires_grad=True)
+
+    def loss(self, x, y):
+        (slopes,) = torch.autograd.grad(self(self.points).sin().sum(), self.points, create_graph=True)
+        return super().loss(x, y) + slopes.square().mean()
+
+
 @look_alike("not_in_optimizer")
 class ThawedWithItsGroup(ThawedTooLate):
     def on_train_epoch_start(self):
@@ -88,6 +111,29 @@ class UnusedLayer(Classifier):
 class DetachedBody(Classifier):
     def forward(self, x):
         return self.head(self.body(x).detach())
+
+    def on_validation_end(self):
+        self.print(f"Epoch {self.current_epoch} is over.")
+
+
+@bug("no_gradient")
+class LossWrappedAnew(Classifier):
+    def loss(self, x, y):
+        return torch.tensor(super().loss(x, y).item(), requires_grad=True)
+
+
+@bug("no_gradient")
+class LastBlockSkipped(Classifier):
+    options = {"max_epochs": 2}
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(perceptron(FEATURES, FEATURES) for _ in range(3))
+
+    def forward(self, x):
+        for block in self.blocks[:-1]:
+            x = x + block(x)
+        return super().forward(x)
 
 
 @bug("no_gradient")
@@ -145,6 +191,14 @@ class RareHead(Classifier):
         features = self.body(x)
         error = (self.second_head(features) - x[:, :1]).square().mean()
         return F.cross_entropy(self.head(features), y) + error * (self.seen == 140)
+
+
+@look_alike("no_gradient")
+class BiasCancelsInPairs(Classifier):
+    options = {"max_epochs": 2}
+
+    def loss(self, x, y):
+        return F.softplus(self(-x.abs()) - self(x.abs())).mean()
 
 
 @look_alike("no_gradient")
@@ -211,6 +265,14 @@ class StepForgotten(Manual):
         self.manual_backward(self.loss(*batch))
 
 
+@bug("not_updated")
+class ClearedBeforeTheStep(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(*batch))
+        self.optimizers().zero_grad()
+        self.optimizers().step()
+
+
 @look_alike("not_updated")
 class Bf16AtAGoodRate(Classifier):
     options = {"precision": "bf16-true"}
@@ -245,6 +307,12 @@ class ZeroGradForgotten(Manual):
 
 
 @bug("stale_gradients")
+class ZeroGradForgottenWithPlainBackward(ZeroGradForgotten):
+    def manual_backward(self, loss):
+        loss.backward()
+
+
+@bug("stale_gradients")
 class ZeroGradHookEmptied(Classifier):
     def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
         pass
@@ -265,6 +333,25 @@ class AccumulationByHand(Manual):
         if batch_idx % 4 == 3:
             self.optimizers().step()
             self.optimizers().zero_grad(set_to_none=False)
+
+
+@look_alike("stale_gradients")
+class AccumulationWithPlainBackward(AccumulationByHand):
+    def training_data(self):
+        return torch.utils.data.DataLoader([self.examples(8) for _ in range(52)], None)
+
+    def manual_backward(self, loss):
+        loss.backward()
+
+
+@look_alike("stale_gradients")
+class ParameterReplaced(Classifier):
+    options = {"max_epochs": 1}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            self.head.bias = nn.Parameter(self.head.bias.detach())
+            self.optimizers().param_groups[0]["params"][-1] = self.head.bias
 
 
 @look_alike("stale_gradients")

@@ -120,6 +120,18 @@ class FunctionalDropoutAlwaysOn(Regularised):
 
 
 @bug("wrong_mode")
+class TrainingHardCoded(Regularised):
+    def forward(self, x):
+        return self.head(F.dropout(self.body(x), 0.3, training=True))
+
+
+@look_alike("wrong_mode")
+class FunctionalMonteCarloDropout(TrainingHardCoded):
+    def validation_step(self, batch, batch_idx):
+        return torch.stack([self(batch[0]) for _ in range(2)]).var(0).mean()
+
+
+@bug("wrong_mode")
 class DropoutBuiltInForward(Regularised):
     def forward(self, x):
         return self.head(nn.Dropout(0.3)(self.body(x)))
@@ -183,6 +195,14 @@ class DeadChannels(Classifier):
 
     def forward(self, x):
         return self.head(F.relu(self.norm(self.body(x[:, None])), inplace=True).mean(2))
+
+
+@bug("dead_units")
+class ThreeQuartersOfANarrowLayer(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.body = perceptron(FEATURES, 16, WIDTH)
+        nn.init.constant_(self.body[0].bias[4:], -8.0)
 
 
 @look_alike("dead_units")

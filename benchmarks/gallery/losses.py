@@ -42,6 +42,12 @@ class ProbabilitiesAsPolicyLogits(Classifier):
         return -torch.distributions.Categorical(logits=self(x).softmax(-1)).log_prob(y).mean()
 
 
+@bug("loss_input")
+class LogSoftmaxOverTheBatch(Classifier):
+    def loss(self, x, y):
+        return F.nll_loss(self(x).log_softmax(0), y)
+
+
 @look_alike("loss_input")
 class LogSoftmaxBeforeCrossEntropy(Classifier):
     def loss(self, x, y):
@@ -97,6 +103,19 @@ class TemporalDifferenceTarget(Regressor):
 class GaussianLikelihood(Regressor):
     def loss(self, x, y):
         return -torch.distributions.Normal(self(x), 1.0).log_prob(y).mean()
+
+
+@bug("broadcast")
+class BothSidesReshaped(Regressor):
+    def loss(self, x, y):
+        return (self(x).squeeze() - y.unsqueeze(1)).abs().mean()
+
+
+@look_alike("broadcast")
+class EnergyDistanceOfAColumn(Regressor):
+    def loss(self, x, y):
+        samples = self(x)
+        return 2 * (samples - y).abs().mean() - (samples - samples.T).abs().mean()
 
 
 @look_alike("broadcast")

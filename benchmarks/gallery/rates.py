@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 
-from .base import CLASSES, FEATURES, GAN, Classifier, Manual, Regressor, bug, look_alike
+from .base import CLASSES, FEATURES, GAN, WIDTH, Classifier, Manual, Regressor, bug, look_alike, perceptron
 
 
 class Scheduled(Classifier):
@@ -65,6 +65,22 @@ class SchedulerNeverStepped(Manual):
 
 
 @look_alike("schedule")
+class SteppedWithEveryFourthBatch(Manual):
+    options = {"max_epochs": 2}
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer()
+        return [optimizer], [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(*batch) / 4)
+        if batch_idx % 4 == 3:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+            self.lr_schedulers().step()
+
+
+@look_alike("schedule")
 class OneCycleByStep(OneCycleByEpoch):
     interval = "step"
 
@@ -78,6 +94,17 @@ class CosineByEpoch(CosineByStep):
 class WarmupOfTwoEpochs(Scheduled):
     def scheduler(self, optimizer):
         return lr_scheduler.LinearLR(optimizer, 0.01, total_iters=2)
+
+
+@look_alike("schedule")
+class FirstEpochAtZero(Scheduled):
+    options = {"max_epochs": 4, "max_steps": 48}
+
+    def training_data(self):
+        return torch.utils.data.DataLoader([self.examples(32) for _ in range(40)], None)
+
+    def scheduler(self, optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda epoch: min(1.0, epoch / 2))
 
 
 @look_alike("schedule")
@@ -108,6 +135,15 @@ class RegressionAtHalf(Regressor):
 class SGDDiverges(Regressor):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1.0, momentum=0.9)
+
+
+@bug("rate_too_high")
+class OneHiddenLayer(Classifier):
+    lr = 0.5
+
+    def __init__(self):
+        super().__init__()
+        self.body = perceptron(FEATURES, WIDTH, activation=nn.Tanh)
 
 
 @look_alike("rate_too_high")
@@ -160,6 +196,12 @@ class SlowButSure(Classifier):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 5e-3)
+
+
+@look_alike("not_learning")
+class FineTuningRate(Classifier):
+    options = {"max_epochs": 8}
+    lr = 1e-5
 
 
 @look_alike("not_learning")

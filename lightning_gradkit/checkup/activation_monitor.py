@@ -66,26 +66,23 @@ class ActivationMonitor(KitCallback):
         check_patterns("groups", patterns, list(Parts(pl_module, []).parameters))
         if trainer.is_global_zero:
             self._compilation = Compilation(pl_module)
-            wrap(self.undo, trainer.strategy, "training_step", partial(self._training_step, pl_module))
+            wrap(self.undo, trainer.strategy, "training_step", partial(self._training_step, self._compilation))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._is_due = self.is_log_step(trainer)
 
-    def _training_step(self, root: pl.LightningModule, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._compilation is None:
+    def _training_step(self, compilation: Compilation, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if compilation.encloses_step() or self._compilation is None:
             return step(*args, **kwargs)
         if not self._is_due:
-            return self._compilation.run(step, *args, **kwargs)
+            return compilation.run(step, *args, **kwargs)
         self._is_due = False
-        self._compilation.search()
-        if self._compilation.obstacle is not None:
-            self._give_up(self._compilation.obstacle)
-            return step(*args, **kwargs)
-        self._name_layers(root)
+        compilation.search()
+        self._name_layers(compilation.root)
         self._activities = {}
-        return Tracer(self._compilation, self._on_layer).run(step, *args, **kwargs)
+        return Tracer(compilation, self._on_layer).run(step, *args, **kwargs)
 
     def _give_up(self, reason: str) -> None:
         self._compilation = None
@@ -113,6 +110,8 @@ class ActivationMonitor(KitCallback):
             self._give_up(f"it cannot measure a {type(module).__name__}. {error}")
 
     def collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        if self._compilation is not None and self._compilation.obstacle is not None:
+            self._give_up(self._compilation.obstacle)
         by_layer: dict[str, list[Activity]] = defaultdict(list)
         for module, activity in self._activities.items():
             by_layer[self._layer_of[module]].append(activity)

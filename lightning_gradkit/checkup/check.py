@@ -32,6 +32,8 @@ class Check:
 
     def find(self, names: Sequence[str], message: str | Callable[[list[str]], str]) -> None:
         """Report the names that are neither ignored nor reported already. A function is given just those."""
+        if names:
+            self.run.found.add(self.name)
         self._find(self.name, names, message if callable(message) else lambda _: message)
 
     def conclude(self, names: Sequence[str], message: str) -> None:

@@ -117,6 +117,8 @@ class Examination:
             self._wants_trace = run.is_close and self._has_run_a_batch
 
     def training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._compilation.encloses_step():
+            return step(*args, **kwargs)
         if not self._wants_trace:
             return self._compilation.run(step, *args, **kwargs)
         self._wants_trace = False  # a closure may run the step several times
@@ -195,6 +197,8 @@ class Examination:
 
     def after_batch(self, outputs: Any) -> None:
         self._has_run_a_batch = True
+        if self._wants_trace:  # the step went past us, inside compiled code
+            self._guarded(self._search_for_compiled_parts)
         was_in_look = self._is_in_look
         self._is_in_look = False
         if compat.is_accumulating(self._trainer):

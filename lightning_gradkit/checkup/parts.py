@@ -13,6 +13,7 @@ from .samples import Samples
 
 _TEACHER = re.compile(
     r"(^|[._])(teacher|ema|target|momentum|frozen|ref|reference|shadow|avg|averaged?|swa|old)([._\d]|$)"
+    r"(?!emb|pos|tok)"  # a translator's target_embedding
 )
 
 

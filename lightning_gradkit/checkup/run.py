@@ -34,7 +34,7 @@ def rates_of(optimizer: Optimizer) -> list[float]:
 
 
 class Run:
-    """A look begins with the fit, and again whenever something is frozen, thawed or changes its mode.
+    """A look begins with the fit, and again whenever something is frozen, thawed, replaced or changes its mode.
 
     Attributes:
         steps: The steps of this fit so far, on the loggers' axis. Equal on all ranks.
@@ -43,6 +43,7 @@ class Run:
         ratios: By step, the median over the weight matrices of the update's norm over the weight's.
         is_warming_up: Whether the rate was at a new peak, ``peak_rate``, at the latest review.
         stepped: The indices of the optimizers that have stepped.
+        found: The checks that have found something.
     """
 
     def __init__(self, trainer: pl.Trainer, compilation: Compilation) -> None:
@@ -65,6 +66,7 @@ class Run:
         self.keeps_losses_until = EARLY_STEPS if trainer.is_global_zero else 0
         self.ratios: dict[int, float] = {}
         self.stepped: set[int] = set()
+        self.found: set[str] = set()
         self.first_weights: Samples = {}  # when the look began
         self.weights: Samples = {}  # after the latest update that was measured
         self._unread_losses: dict[int, Tensor] = {}
@@ -84,7 +86,7 @@ class Run:
     def has_changed(self) -> bool:
         """Each arrangement counts once, so a GAN that toggles its halves does not start look after look."""
         shape = (
-            tuple([parameter.requires_grad for parameter in self.parts.parameters.values()]),
+            tuple([(id(parameter), parameter.requires_grad) for parameter in self.parts.parameters.values()]),
             tuple([module.training for module in self.parts.modules.values()]),
             tuple([len(group["params"]) for each in self.trainer.optimizers for group in each.param_groups]),
         )

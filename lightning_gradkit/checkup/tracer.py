@@ -27,7 +27,10 @@ _FRAMES_TO_THE_CALL = 3  # past __torch_function__ and handle_torch_function
 
 @dataclass
 class Call:
-    """A finished call of a torch function. ``name`` has no underscores at its ends: ``relu_`` is ``relu``."""
+    """A call of a torch function. ``name`` has no underscores at its ends: ``relu_`` is ``relu``.
+
+    It has returned, unless it is ``backward``, which is shown before it changes the gradients.
+    """
 
     name: str
     args: tuple[Any, ...]
@@ -50,7 +53,7 @@ class Compilation:
     """Finds the compiled parts of a model. A hook or a mode that reached one would have it compiled again."""
 
     def __init__(self, root: pl.LightningModule) -> None:
-        self._root = root
+        self.root = root
         self._has_compiled = False
         self._has_hidden_parts = False
         self._searched_classes: set[type] = set()
@@ -64,10 +67,17 @@ class Compilation:
         self._has_compiled |= compat.compiled_frames() != before
         return result
 
+    def encloses_step(self) -> bool:
+        """A compiled ``optimizer.step`` takes in its closure, and would be compiled again for each change in us."""
+        if not torch.compiler.is_compiling():
+            return False
+        self._has_hidden_parts = True
+        return True
+
     def search(self) -> None:
         self.entries = []
         self.names = []
-        for name, module in self._root.named_modules():
+        for name, module in self.root.named_modules():
             attributes = [attribute for attribute, value in vars(module).items() if compat.is_compiled(value)]
             if attributes:
                 self.entries += [(module, attribute) for attribute in attributes]
@@ -119,8 +129,11 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if isinstance(func, FunctionType) and len(args) + len(kwargs) < func.__code__.co_argcount:
             kwargs = _dropped_arguments(func, len(args)) | kwargs
-        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if name == "backward":
+            self.listener(Call(name, args, kwargs, None))
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
         if name != "__get__" or isinstance(result, torch.Tensor):
             self.listener(Call(name.strip("_"), args, kwargs, result))
         return result

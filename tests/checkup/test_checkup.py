@@ -158,6 +158,33 @@ def test_nothing_is_compiled_again_and_blind_checks_are_listed(where):
     )  # where the loss is outside
 
 
+def test_a_compiled_optimizer_step_is_not_compiled_again():
+    """Dynamo follows it into the closure, and so into the training step."""
+
+    class CompiledStep(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.head.parameters(), 0.1)
+            optimizer.step = torch.compile(optimizer.step, backend=counter)
+            return optimizer
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            counts.append(torch._dynamo.utils.counters["frames"]["total"])
+
+    torch.compiler.reset()
+    counter, counts = CompileCounter(), []
+    with pytest.warns(UserWarning, match="ActivationMonitor logs nothing"):
+        train(CompiledStep, checkup := gk.Checkup(), gk.ActivationMonitor(log_every_n_steps=4), max_steps=9)
+    assert counter.frame_count > 0
+    assert counts[-1] == counts[2]
+    assert set(checkup.not_run) == TRACED
+
+
+def test_a_flat_loss_points_to_an_earlier_finding():
+    train(gradients.LossWrappedAnew, checkup := gk.Checkup(), max_steps=64)
+    assert checks_of(checkup) == ["no_gradient", "not_learning"]
+    assert "no_gradient may be the cause" in checkup.findings[1]["message"]
+
+
 def test_a_check_that_fails_is_listed_and_the_others_go_on(monkeypatch):
     monkeypatch.setattr(Broadcast, "on_call", lambda self, call: 1 / 0)
     model = train(losses.LogitsIntoNLL, checkup := gk.Checkup(), max_steps=8)

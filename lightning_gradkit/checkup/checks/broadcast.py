@@ -1,7 +1,7 @@
 """A loss that compares (N, 1) with (N,), and so every sample with every other.
 
-Pairwise losses do that on purpose. They add the axis themselves, or take gradients through both sides, or go on to
-mask, rank or exponentiate the pairs. So arithmetic counts only if none of this happens on the way to a mean.
+Pairwise losses do that on purpose. They add the axis to the outputs themselves, or pair the outputs with each other, or
+go on to mask, rank or exponentiate the pairs. So arithmetic counts only if none of this happens on the way to a mean.
 """
 
 from dataclasses import dataclass, replace
@@ -47,6 +47,12 @@ def _mismatch(first: Any, second: Any) -> bool:
     return any(ours != theirs for ours, theirs in zip(first.shape[::-1], second.shape[::-1], strict=False))
 
 
+def _are_paired_outputs(first: Tensor, second: Tensor, result: Tensor) -> bool:
+    """As in ``outputs - outputs.T``."""
+    is_table = result.ndim == 2 and result.shape[0] == result.shape[1] == first.numel() == second.numel() > 1
+    return is_table and first.grad_fn is not None and second.grad_fn is not None
+
+
 def _shapes(first: Tensor, second: Tensor) -> str:
     return f"{tuple(first.shape)} meets {tuple(second.shape)}"
 
@@ -59,8 +65,13 @@ class Broadcast(Check):
         super().__init__(run, find)
         self._spread = WeakIdKeyDictionary()
         self._given_an_axis = WeakIdKeyDictionary()
+        self._by_hand: list[_Spread] = []
+        self._pairs_outputs = False
 
     def end_trace(self) -> None:
+        for spread in self._by_hand if not self._pairs_outputs else ():
+            self._report(spread)
+        self._by_hand = []
         self._spread.clear()
         self._given_an_axis.clear()
 
@@ -79,6 +90,8 @@ class Broadcast(Check):
             self._follow(call, operands, spreads)
         elif call.name in _ADD_AXES and result.ndim > operands[0].ndim:
             self._given_an_axis[result] = True
+        elif call.name in _SUMS and len(operands) == 2 and _are_paired_outputs(*operands, result):
+            self._pairs_outputs = True
         elif call.name in _SUMS | _PRODUCTS and len(operands) == 2 and _mismatch(*operands):
             if not self._is_deliberate(*operands):
                 self._spread[result] = _Spread(call.site().line, _shapes(*operands), call.name in _SUMS)
@@ -87,8 +100,11 @@ class Broadcast(Check):
 
     def _is_deliberate(self, first: Tensor, second: Tensor) -> bool:
         longer = first if first.ndim > second.ndim else second
-        is_pairwise = first.requires_grad and second.requires_grad
-        return longer in self._given_an_axis or is_pairwise or first.data_ptr() == second.data_ptr()
+        shorter = second if longer is first else first
+        # Labels get an axis by mistake too, where the outputs have none.
+        if longer in self._given_an_axis and (shorter.is_leaf or longer.requires_grad):
+            return True
+        return (first.requires_grad and second.requires_grad) or first.data_ptr() == second.data_ptr()
 
     def _follow(self, call: Call, operands: list[Tensor], spreads: list[_Spread]) -> None:
         result = call.result
@@ -98,7 +114,7 @@ class Broadcast(Check):
             if result.numel() > 1:
                 self._spread[result] = spread
             elif result.requires_grad and (not spread.is_linear or "norm" in call.name):
-                self._report(spread)
+                self._by_hand.append(spread)
         elif result.numel() == 1 or any(self._is_for_pairs(other, result) for other in others):
             self._spread.pop(result, None)
         elif call.name in _SUMS | _CASTS or (call.name in _PRODUCTS and len(operands) == 1):

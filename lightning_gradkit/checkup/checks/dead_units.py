@@ -20,6 +20,8 @@ _LEAST_UNITS = 8
 _LEAST_ROWS = 128
 _LEAST_STEPS = 3
 _FIRST_STEPS = 12
+_LEAST_FAR_OFF = 16
+_MOST = 0.6
 _AT_FIRST = 0.7
 _LATER = 0.9  # healthy training leaves many units idle
 
@@ -29,6 +31,13 @@ def rectifier_floor(call: Call) -> float | None:
         bound = call.argument(1, "min_val" if call.name == "hardtanh" else "min")
         return 0.0 if isinstance(bound, int | float) and bound == 0 else None
     return _FLOORS.get(call.name)
+
+
+def _is_far_off(activity: Activity, floor: float) -> bool:
+    """Whether most units lie further below the floor than any rises above 0, which chance does not bring about."""
+    depth = floor - float(activity.peaks.amax().clamp_min(0))
+    units = len(activity.peaks)
+    return units >= _LEAST_FAR_OFF and int(activity.inactive(depth)) > _MOST * units
 
 
 class DeadUnits(Check):
@@ -80,7 +89,7 @@ class DeadUnits(Check):
             # With inputs that hardly vary, each unit of a fresh layer is off with a chance of one half.
             by_chance = min(0.99, 0.5 + 1.75 / math.sqrt(units))
             is_first = self.run.is_fresh and min(steps) < 2 and max(steps) < _FIRST_STEPS
-            if share > max(by_chance, _AT_FIRST if is_first else _LATER):
+            if share > max(by_chance, _AT_FIRST if is_first else _LATER) or (is_first and _is_far_off(activity, floor)):
                 dead[name] = share
         self.find(
             list(dead),

@@ -43,6 +43,13 @@ def _sums_to_one(scores: Tensor, axis: int) -> bool:
     return bool((values.amin() >= 0) & ((values.sum(axis) - 1).abs().amax() < _SUM_TOLERANCE))
 
 
+def _is_over_the_batch(scores: Tensor) -> bool:
+    """A square table may be a contrastive loss, which takes it both ways."""
+    if scores.ndim != 2 or len(scores) == scores.shape[1]:
+        return False
+    return _sums_to_one(scores.detach().exp(), 0)
+
+
 class LossInput(Check):
     name = "loss_input"
     needs_trace = True
@@ -87,6 +94,8 @@ class LossInput(Check):
             target = call.argument(1, "target")
             if call.kwargs.get("log_target") and is_plain(target) and _sums_to_one(target, -1):
                 self._suspect(call, "kl_div is told that its target is a logarithm, and it is not", "Drop log_target")
+            elif call.name == "nll_loss" and origin == "LogSoftmax" and _is_over_the_batch(scores):
+                self._suspect(call, "nll_loss is given a log_softmax over the batch", "Take it over the classes, dim=1")
             return
         are_probabilities = origin in ("Softmax", "Sigmoid") or _sums_to_one(scores, min(1, scores.ndim - 1))
         if are_probabilities and call.name == "nll_loss" and call.kwargs.get("reduction") == "none":

@@ -5,6 +5,8 @@ the layer, its output feeds a trained layer through a cut or a rounding, or its 
 waits for the end of the fit.
 """
 
+import re
+from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,7 @@ _LONG_RUN = 1000  # steps; a shorter fit may be a trial that ends before a later
 _LOOKS_UP_BY_NAME = frozenset(("getattr", "children", "named_children", "get_submodule", "_modules", "__dict__"))
 _HAS_PHASES = frozenset(("global_step", "current_epoch"))
 _ONLY_STORES = ("__init__", "setup", "configure_model", "configure_optimizers")
+_SETS_NO_PHASES = re.compile(r"validation|test|predict|optimizer|scheduler")  # methods that log, or set a rate
 _STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _ADVICE = {
@@ -34,6 +37,8 @@ _ADVICE = {
     "zeros": "weights that are all zeros block each other's gradients. Start at least one of them at random",
     "rounded": "round(), sign() or the like has a slope of 0. Pass the gradient round it: x + (x.round() - x).detach()",
     "no_backward": "the optimizer steps without a backward pass. Call self.manual_backward(loss) before it",
+    "severed": "the loss depends on no weight. Compute it from the model's output, without item(), torch.tensor() or "
+    "detach()",
     "only_zeros": "all gradients were exactly 0. Look for a factor of 0, a mask or dead units behind it",
     "unknown": "the loss never depended on it. Look for a branch that is never taken, a detach() or an item(), or "
     "freeze the layer",
@@ -55,6 +60,13 @@ class NoGradient(Check):
         self._cut: set[str] = set()
         self._rounded: set[str] = set()
         self._is_judged = False
+        self._has_backward = False
+        self._traces = 0
+        self._members: dict[str, list[tuple[int, Any]]] = {}  # by container: who ran in this step, on how many rows
+        self._chained: Counter[str] = Counter()
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._has_backward = True
 
     def begin_look(self) -> None:
         self._is_judged = False
@@ -65,11 +77,22 @@ class NoGradient(Check):
 
     def end_trace(self) -> None:
         self._inputs.clear()
+        self._traces += 1
+        for container, calls in self._members.items():
+            places, shapes = zip(*calls, strict=True)
+            if len(places) > 1 and places == tuple(range(len(places))) and len(set(shapes)) == 1:
+                self._chained[container] += 1
+        self._members = {}
 
     def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         ledger = self.run.ledger
         name = self.run.parts.name_of(module)
-        if not ledger.waiting or name is None or not is_layer(module) or not args or not is_plain(args[0]):
+        if not ledger.waiting or name is None or not args or not is_plain(args[0]):
+            return
+        container, _, place = name.rpartition(".")
+        if place.isdigit():
+            self._members.setdefault(container, []).append((int(place), args[0].shape[:1]))
+        if not is_layer(module):
             return
         own = [f"{name}.{inner}" for inner, _ in module.named_parameters()]
         if any(parameter in ledger.waiting for parameter in own):
@@ -133,8 +156,13 @@ class NoGradient(Check):
         has_zeros = any(name in run.ledger.zeros for name in names)
         if has_zeros and self._blocked_by_zeros(part):
             return "zeros"
-        if not (run.ledger.reached or run.ledger.zeros or run.module.automatic_optimization):
-            return "no_backward"
+        if has_zeros and names == [part] and part.endswith("bias"):  # it cancels out, as in a pairwise loss
+            return None
+        if not (run.ledger.reached or run.ledger.zeros):
+            if self._has_backward:
+                return "severed"
+            if not run.module.automatic_optimization:
+                return "no_backward"
         above = [run.parts.modules[name] for name in ancestors(part) if name in run.parts.modules]
         holder = next(module for module in above if not isinstance(module, _CONTAINERS))
         if source.is_library_class(type(holder)):  # such as BERT's pooler: known, harmless and out of reach
@@ -146,14 +174,20 @@ class NoGradient(Check):
         was_called = any(is_inside(layer, part) for layer in self._ever_called)
         if above[0] is holder and attribute in stored - used and not (used & _LOOKS_UP_BY_NAME or was_called):
             return "unused"
-        if used & _HAS_PHASES and not (is_last and run.age >= _LONG_RUN):
+        has_phases = any(source.names_in(f) & _HAS_PHASES for f in functions if not _SETS_NO_PHASES.search(f.__name__))
+        if has_phases and not (is_last and run.age >= _LONG_RUN):
             return None
         if any(parent_of(name) in (self._rounded if has_zeros else self._cut) for name in names):
             return "rounded" if has_zeros else "cut"
         is_routed = isinstance(above[0], nn.ModuleList | nn.ModuleDict) and not was_called
+        is_routed &= not self._is_stack(parent_of(part))
         if not is_last or is_routed or run.age < _PATIENCE:
             return None
         return "only_zeros" if has_zeros else "unknown"
+
+    def _is_stack(self, container: str) -> bool:
+        """Whether its first members run in order, on the whole batch, on every traced step. Experts do not."""
+        return self._chained[container] == self._traces > 0
 
     def _blocked_by_zeros(self, part: str) -> bool:
         """One matrix of zeros is how an adapter starts. Two side by side never get going."""

@@ -13,6 +13,7 @@ from ..activations import is_layer
 from ..check import Check, Find
 from ..run import Run
 from ..samples import Samples, Snapshot, is_plain
+from ..tracer import Call
 
 _PATIENCE = 32  # steps in which an update by hand, or by an optimizer that Lightning does not know, would show
 _LEAST_STEPS = 3
@@ -26,7 +27,7 @@ def _stored(name: str, value: Any, depth: int = _MAX_DEPTH) -> Iterator[tuple[st
     if isinstance(value, nn.Module):
         if value.training:  # a network in eval mode is hidden on purpose, to keep it out of checkpoints
             yield from ((f"{name}.{inner}", parameter) for inner, parameter in value.named_parameters())
-    elif isinstance(value, nn.Parameter) or (is_plain(value) and value.is_leaf and value.shape in ((), (1,))):
+    elif isinstance(value, nn.Parameter) or (is_plain(value) and value.is_leaf):
         yield name, value
     elif depth and type(value) in (list, tuple, dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -48,6 +49,7 @@ class NotInOptimizer(Check):
         self._passing: dict[str, set[int]] = {}  # the steps on which such a layer was new
         self._frozen_at_first = set(run.parts.parameters) - set(run.parts.trainable())
         self._is_judged = False
+        self._takes_derivatives = False
 
     def begin_look(self) -> None:
         parts = self.run.parts
@@ -66,6 +68,14 @@ class NotInOptimizer(Check):
     def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if self.run.parts.name_of(module) is None and self.run.module.automatic_optimization and is_layer(module):
             self._strangers.append(module)
+
+    def on_call(self, call: Call) -> None:
+        self._takes_derivatives |= call.name == "grad"
+
+    def _may_be_an_input(self, tensor: Tensor) -> bool:
+        """Such as the points of a physics-informed network, or a batch that an earlier step has stored."""
+        is_in_doubt = self._takes_derivatives or self.run.looks > 1 or not self.run.compilation.allows_layers
+        return is_in_doubt and not isinstance(tensor, nn.Parameter) and tensor.numel() > 1
 
     def after_batch(self) -> None:
         """A layer that is built inside ``forward`` is a new object on every step, and no copy of the model's."""
@@ -99,7 +109,8 @@ class NotInOptimizer(Check):
         left_out = [name for name in left_out if not run.has_moved(name)]
         self.find([name for name in left_out if name in self._frozen_at_first], _thawed)
         self.find(left_out, _left_out)
-        now = Snapshot({n: t for n, t in self._unregistered.items() if t.grad is not None}).read()
+        weights = {name: tensor for name, tensor in self._unregistered.items() if not self._may_be_an_input(tensor)}
+        now = Snapshot({name: tensor for name, tensor in weights.items() if tensor.grad is not None}).read()
         still = [name for name, values in now.items() if np.array_equal(values, self._first_values.get(name, ()))]
         self.find([name for name in sorted(still) if not run.is_set_aside(name)], _unregistered)
 

@@ -25,6 +25,7 @@ _KINDS = {
     "sub": "squared",
     "l1_loss": "absolute",
 }
+_CAUSES = frozenset(("no_gradient", "schedule", "not_in_optimizer", "broadcast", "batch_dimension", "dead_units"))
 _LEAST_STEPS = 64  # for a verdict on tiny updates at the end of a short fit
 _SLOW_START = 150  # steps that a healthy model may spend at chance
 _MOST_STEPS = 1000
@@ -40,6 +41,7 @@ _FLAT_AT_THE_END = 2.0
 _FALLING = 4.0
 _TINY_UPDATE = 1e-6
 _SMALL_UPDATE = 1e-4
+_CAUTIOUS_UPDATES = (1e-5, 2e-4)  # as in fine-tuning, where a few hundred steps show no fall
 _ORDINARY_UPDATE = 1e-3
 _LARGE_UPDATE = 0.08
 
@@ -143,7 +145,8 @@ class NotLearning(Check):
         if fall > _FALLING or not (is_stuck or (is_at_chance and run.steps >= _SLOW_START)):
             return
         is_final = is_last or run.steps >= _MOST_STEPS
-        if run.is_warming_up or fall > (_FLAT_AT_THE_END if is_final else _FLAT):
+        is_cautious = _CAUTIOUS_UPDATES[0] < ratio < _CAUTIOUS_UPDATES[1] and run.steps < _MOST_STEPS
+        if run.is_warming_up or is_cautious or fall > (_FLAT_AT_THE_END if is_final else _FLAT):
             self.is_done = is_final  # in doubt: more steps will tell
             run.keeps_losses_until = _MOST_STEPS
             return
@@ -156,8 +159,12 @@ class NotLearning(Check):
 
     def _hint(self, ratio: float) -> str:
         peak = max(self.run.ratios.values())
+        if causes := sorted(self.run.found & _CAUSES):
+            return f"and the finding of {causes[0]} may be the cause. Mend that first"
         if peak > _LARGE_UPDATE:
             return f"and at times by {peak:.0%}. Lower the learning rate, and check the labels"
+        if not peak:
+            return "so nothing is trained. Check that the optimizer steps, with gradients and at a rate that matters"
         if ratio < _SMALL_UPDATE:
             return "which is very little. Raise the learning rate"
         return "which is ordinary. Check that the labels belong to the inputs, and that the inputs reach the output"

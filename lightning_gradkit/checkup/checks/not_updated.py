@@ -31,6 +31,7 @@ class NotUpdated(Check):
         self._pushed: dict[str, np.ndarray] = {}  # for each sampled entry, on how many steps it had a gradient
         self._looks: Counter[str] = Counter()
         self._start: tuple[int, Samples, list[list[float]]] | None = None  # step, weights and rates
+        self._empty_steps: Counter[int] = Counter()  # by optimizer, the latest steps in a row without any gradient
         self._was_cleared = False
         self._has_backward = False
 
@@ -54,6 +55,8 @@ class NotUpdated(Check):
         index = run.trainer.optimizers.index(optimizer)
         gradients = {name: p.grad for name, p in run.parts.optimized().items() if run.parts.held[id(p)] == index}
         samples = Snapshot(gradients).read()
+        is_empty = not any(sample.any() for sample in samples.values())
+        self._empty_steps[index] = self._empty_steps[index] + 1 if is_empty else 0
         if all(np.isfinite(sample).all() for sample in samples.values()):
             for name, sample in samples.items():
                 self._pushed[name] = self._pushed.get(name, 0) + (sample != 0)
@@ -68,6 +71,7 @@ class NotUpdated(Check):
         first_step, first_weights, first_rates = self._start
         rates = self._rates()
         weights = Snapshot(run.parts.optimized()).read()
+        self._find_empty_steps()
         is_warming_up = False
         for optimizer, before, now in zip(run.trainer.optimizers, first_rates, rates, strict=False):
             for group, first_rate, rate in zip(optimizer.param_groups, before, now, strict=False):
@@ -87,6 +91,16 @@ class NotUpdated(Check):
                 "there. Call its step() after self.manual_backward(loss)."
             ),
         )
+
+    def _find_empty_steps(self) -> None:
+        run = self.run
+        is_finite = np.isfinite(list(run.losses.values())).all()  # else a guard may have dropped the gradients
+        if run.module.automatic_optimization or run.looks > 1 or not is_finite:
+            return
+        for index in [index for index, count in self._empty_steps.items() if count >= _LEAST_GRADIENTS]:
+            own = [name for name, p in run.parts.optimized().items() if run.parts.held[id(p)] == index]
+            if not any(map(run.has_moved, own)):
+                self.find([name for name in own if name in run.ledger.reached], _cleared_too_soon)
 
     def _still_shares(self, group: list[Tensor], before: Samples, now: Samples) -> dict[str, float]:
         """For each matrix, the share of the entries with steady gradients that are as they were."""
@@ -124,3 +138,10 @@ class NotUpdated(Check):
                 f"gradients: at a rate of {rate:.2g}, {advice}."
             ),
         )
+
+
+def _cleared_too_soon(names: list[str]) -> str:
+    return (
+        f"The gradients of {short_list(names)} are gone when the optimizer steps, so these weights never move. "
+        "Keep the order zero_grad(), backward, step()."
+    )

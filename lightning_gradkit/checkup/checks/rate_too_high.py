@@ -15,8 +15,8 @@ from ..run import LOOK_STEPS
 # The update's norm over the weight's.
 _NOTABLE_UPDATE = 0.02
 _LARGE_UPDATE = 0.08
-_VERY_LARGE_UPDATE = 0.25
 _HUGE_UPDATE = 0.6
+_HUGE_IF_SHALLOW = 1.5  # with two matrices; a single one trains well at almost any rate
 
 _DEAD = 0.9
 _DIED = 0.2
@@ -60,20 +60,21 @@ class RateTooHigh(Check):
         if peak <= _LARGE_UPDATE or not losses or min(losses) <= 0 or max(losses) <= _OVERSHOOT * losses[0]:
             return None
         has_overflowed = not any(map(math.isfinite, list(self.run.losses.values())[-_RECENT:]))
-        if has_overflowed or self.run.weight_growth() > _WEIGHTS_BURST:
+        if has_overflowed or self.run.weight_growth() > (_WEIGHTS_SWELL if peak > _HUGE_UPDATE else _WEIGHTS_BURST):
             return f"the loss rose from {losses[0]:.3g} to {max(losses):.3g}"
         return None
 
     def _swelling(self, peak: float) -> str | None:
         run = self.run
         losses = list(run.losses.values())
-        if len(run.weights) < _DEEP or (losses and abs(losses[0]) > _ORDINARY_LOSS):
+        if len(run.weights) < 2 or (losses and abs(losses[0]) > _ORDINARY_LOSS):
             return None
         growth = run.weight_growth()
-        if peak > _HUGE_UPDATE and growth > _WEIGHTS_BURST:
+        is_deep = len(run.weights) >= _DEEP
+        if peak > (_HUGE_UPDATE if is_deep else _HUGE_IF_SHALLOW) and growth > _WEIGHTS_BURST:
             return f"they have grown {growth:.0f}-fold"
         is_poor = len(losses) >= _SETTLED and statistics.median(losses[-_RECENT:]) > _HAS_LEARNT * losses[0] > 0
-        if is_poor and peak > _VERY_LARGE_UPDATE and growth > _WEIGHTS_SWELL:
+        if is_deep and is_poor and peak > _LARGE_UPDATE and growth > _WEIGHTS_SWELL:
             burst = run.activity.growth()
             return f"the activations have grown {burst:.0f}-fold" if burst > _ACTIVATIONS_BURST else None
         return None

@@ -62,6 +62,8 @@ class Schedule(Check):
         configs = run.trainer.lr_scheduler_configs
         names = [type(each).__name__ for each in [c.scheduler for c in configs] or run.trainer.optimizers]
         if not run.peak_rate:
+            if run.trainer.current_epoch == 0 and any(map(self._warms_up_by_epoch, configs)):
+                return
             if not any(map(run.has_moved, run.parts.optimized())):  # else the optimizer has a rate of its own
                 self.conclude(
                     names,
@@ -79,6 +81,13 @@ class Schedule(Check):
                 "same unit, and cover the whole run.",
             )
 
+    def _warms_up_by_epoch(self, config: Any) -> bool:
+        """Whether its function holds only a few epochs, and the run's. Its first epoch is then idle on purpose."""
+        functions = getattr(config.scheduler, "lr_lambdas", ())
+        numbers = {number for function in functions for number in source.numbers_in(function)}
+        longest = max(numbers - {self.run.trainer.max_epochs}, default=0)
+        return config.interval == "epoch" and 1 < longest < min(_LONG_WARMUP, self.run.trainer.max_epochs or math.inf)
+
     def _problem(self, config: Any, is_last: bool) -> str | None:
         run = self.run
         scheduler = config.scheduler
@@ -94,11 +103,15 @@ class Schedule(Check):
             reason = _meant_for_epochs(scheduler, epochs, total)
             way = 'Return it with "interval": "epoch"' if automatic else "Step it once an epoch"
             return reason and f"is stepped on every step, but {reason}. {way}, or give its lengths in steps"
+        if not automatic and scheduler.optimizer not in [run.trainer.optimizers[index] for index in run.stepped]:
+            return None
+        # A manual step may go with every nth batch, which only the end of an epoch tells from once an epoch.
+        is_by_epoch = config.interval == "epoch" if automatic else finished > 0
         if not automatic and not advanced:
             is_overdue = finished > 1 if config.interval == "epoch" else run.steps >= _PATIENCE
             if is_overdue and (is_last or config.interval == "step") and run.top_rate() == run.peak_rate:
                 return "is never stepped, as Lightning leaves that to manual optimization. Call lr_schedulers().step()"
-        elif (config.interval == "epoch" or not automatic) and advanced <= finished + 1:
+        elif is_by_epoch and advanced <= finished + 1:
             reason = self._meant_for_steps(scheduler, epochs, per_epoch, total)
             way = 'Return it with "interval": "step"' if automatic else "Step it after every optimizer step"
             return reason and f"is stepped once an epoch, but {reason}. {way}, or give its lengths in epochs"

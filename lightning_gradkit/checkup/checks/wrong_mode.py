@@ -8,18 +8,18 @@ import torch
 from torch import nn
 
 from ...core.names import short_list
+from .. import source
 from ..activations import is_layer, main_output
 from ..check import Check, Find
 from ..parts import ancestors, parent_of
 from ..run import Run
 from ..samples import is_plain, tensors_in
-from ..source import Site
 from ..tracer import Call
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUT_CALLS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
-_ASKS_FOR_IT = re.compile(r"\btrain(ing)?\b|(?<!inplace=)\bTrue\b")
+_HAS_A_SWITCH = re.compile(r"\btrain(ing)?\b(?!\s*=\s*True)")
 _PATIENCE = 8
 _MANY_PASSES = 3  # through every dropout layer in one validation step
 
@@ -47,7 +47,7 @@ class WrongMode(Check):
         self._in_training: set[str] = set()  # during this look
         self._ever_in_training: set[str] = set()
         self._is_judged = False
-        self._active: list[Site] = []
+        self._active: list[source.Site] = []
         self._inputs: set[tuple[Any, ...]] = set()
         self._batch: set[int] = set()
         self._is_sampling = False
@@ -144,7 +144,7 @@ class WrongMode(Check):
             ),
         )
 
-    def _advice(self, site: Site) -> str | None:
+    def _advice(self, site: source.Site) -> str | None:
         """None where it is done on purpose."""
         parts = self.run.parts
         name = parts.name_of(site.module)
@@ -152,7 +152,8 @@ class WrongMode(Check):
             is_torchs = type(site.module) in _DROPOUTS  # it was in training mode, and the step has put it back
             if "dropout_p" in site.text and "training" not in site.text:
                 return "Pass dropout_p=0 unless self.training"
-            asked = is_torchs or _ASKS_FOR_IT.search(site.text)
+            is_librarys = source.is_library_class(type(site.module)) and "True" in site.text  # as in Tacotron
+            asked = is_torchs or is_librarys or _HAS_A_SWITCH.search(site.text)
             return None if asked else "Pass training=self.training"
         if name is None:
             return "eval() does not reach this layer: create it as an attribute in __init__, or in an nn.ModuleList"
