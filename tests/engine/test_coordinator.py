@@ -3,11 +3,8 @@
 import gc
 import json
 import math
-import os
 import pickle
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -169,18 +166,9 @@ def test_a_later_callback_whose_setup_fails_leaves_nothing():
     assert status_of_heartbeat()["state"] == "failed"
 
 
-FAILS_IN_A_FORKED_RANK = """
-import lightning_gradkit as gk
-from tests.engine.test_coordinator import Fails, Regression, fit, make_batches
-fit(Regression(), make_batches(), gk.GradKit(dirpath="run"), Fails("on_train_epoch_end"), strategy="ddp_fork")
-"""
-
-
 def test_a_forked_rank_that_fails_ends_its_record():
-    """In a process of its own, as torch cannot fork once autograd has started its threads."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ended = subprocess.run([sys.executable, "-c", FAILS_IN_A_FORKED_RANK], env=environment, capture_output=True)
-    assert b"KeyError: 'in a hook'" in ended.stderr
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="in a hook"):
+        fit(Regression(), make_batches(), gk.GradKit(dirpath="run"), Fails("on_train_epoch_end"), strategy="ddp_fork")
     assert status_of_heartbeat()["error"] == "KeyError: 'in a hook'"
     assert gk.load_run("run").status == "failed"
 
