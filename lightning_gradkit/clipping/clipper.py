@@ -25,6 +25,7 @@ class Clipper(GradientCallback):
     """Leaves out what ``exclude`` names, and says so if it cuts nearly every step hard."""
 
     clips = True
+    proposes_per_tensor = True  # with ``exclude``, at least
 
     def __init__(
         self,

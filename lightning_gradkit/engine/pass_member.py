@@ -19,6 +19,7 @@ class PassMember(Member):
     places_the_pass = True
     measures = True  # needs the norms
     clips = False
+    proposes_per_tensor = False
     edits = False  # may write to the gradients' entries
     guards = False  # needs the norms on the host
     needs_mean_loss = False  # needs the same loss on all ranks

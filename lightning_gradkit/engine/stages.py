@@ -77,9 +77,9 @@ def _proposal(step: StepRecord, member: PassMember) -> Tensor | None:
         return factor  # type: ignore[return-value]
     like = step.edited.present
     if isinstance(factor, Tensor) and factor.numel() > 1:
-        if factor.shape != like.shape:
+        if not member.proposes_per_tensor or factor.shape != like.shape:
             raise ValueError(f"{type(member).__name__}.propose must return one number. Use edit for more.")
-        return factor  # one per tensor, from a kit clipper's own propose
+        return factor  # from the ``propose`` of the kit's clipper that it extends
     if isinstance(factor, Tensor) and not has_ranks(step.trainer):
         return devices.beside(factor.detach().reshape(()), like).nan_to_num(1.0).clamp(0, 1)
     own = 1.0 if factor is None else float(factor)

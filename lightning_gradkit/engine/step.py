@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ..core import devices
+from ..core import arguments, devices
 from ..core.gradients import local_gradients
 from ..core.sharding import Layout, Norms
 from . import compat
@@ -130,6 +130,7 @@ class StepRecord(GradientStep):
         return [self.layout.parameters[position] for position in self.positions]
 
     def total_norm(self, p: float = 2.0) -> Tensor:
+        p = p if p in self.edited.per_tensor else arguments.norm_order(p)
         if p in self.edited.per_tensor:
             return self.edited.total(p)
         if self.settled:

@@ -78,6 +78,15 @@ def test_a_guard_that_lets_a_nan_through_is_warned_of():
         fit(Regression(), make_batches(3, {2: math.nan}), Naive())
 
 
+def test_a_factor_for_each_tensor_is_refused():
+    class PerTensor(gk.GradientCallback):
+        def propose(self, step):
+            return torch.stack([1 / gradient.norm() for gradient in step.gradients])
+
+    with pytest.raises(ValueError, match="must return one number"):
+        fit(Regression(), make_batches(1), PerTensor())
+
+
 def test_an_edit_may_replace_or_drop_a_gradient():
     class Replaces(gk.GradientCallback):
         def edit(self, step):
@@ -136,6 +145,7 @@ def test_the_public_members_of_a_step():
             named = dict(step.trainer.lightning_module.named_parameters())
             assert step.names == list(named)
             assert all(p.grad is g for p, g in zip(step.parameters, step.gradients, strict=True))
+            assert step.total_norm("inf") == step.total_norm(math.inf)
             assert step.total_norm(math.inf).item() == pytest.approx(true_norm(step.gradients, math.inf))
 
         def observe(self, step):
