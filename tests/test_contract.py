@@ -40,7 +40,7 @@ ARGUMENTS = {
     "StepCheckpoint": {"every_n_steps": 4},
     "LRSchedule": {"name": "cosine", "warmup_steps": 2, "total_steps": 20},
 }
-SAMPLE = Path(__file__).parent / "samples" / "callbacks_v1.ckpt"
+SAMPLES = Path(__file__).parent / "samples"
 every_callback = pytest.mark.parametrize("name", NAMES)
 
 
@@ -166,12 +166,18 @@ def test_checkpoints_pass_to_and_from_runs_without_it(name):
         assert train(second, ckpt_path="middle.ckpt")[1].global_step == 12
 
 
-def test_the_stored_sample_of_every_state_still_resumes():
-    """To write a sample, run ``train([*all_together(), Keep()])`` and keep middle.ckpt."""
-    stored = torch.load(SAMPLE, weights_only=True)["callbacks"]
-    assert {callback.state_key for callback in all_together()} >= {key for key in stored if "dirpath" not in key}
-    whole, whole_trainer = train(all_together())
-    resumed, trainer = train(all_together(), ckpt_path=SAMPLE)
+def in_the_sample(version):
+    return all_together() if version == 1 else [*all_together(), build("TokenWeighting")]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_of_every_state_still_resumes(version):
+    """To write a sample, run ``train([*in_the_sample(version), Keep()])`` and keep middle.ckpt."""
+    sample = SAMPLES / f"callbacks_v{version}.ckpt"
+    stored = torch.load(sample, weights_only=True)["callbacks"]
+    assert {each.state_key for each in in_the_sample(version)} >= {key for key in stored if "dirpath" not in key}
+    whole, whole_trainer = train(in_the_sample(version))
+    resumed, trainer = train(in_the_sample(version), ckpt_path=sample)
     torch.testing.assert_close(flat_weights(resumed), flat_weights(whole), atol=1e-6, rtol=0)
     assert lasting(trainer.logger.rows) == pytest.approx(lasting(whole_trainer.logger.rows), rel=1e-4)
 
