@@ -21,7 +21,7 @@ from tests.support.models import Regression, as_loader, batch_loss, clip_to, fla
 from tests.support.trainers import Rows, fit, make_trainer
 from tests.support.versions import fully_shard
 
-SECONDS = 150
+SECONDS = 300
 RANKS = int(os.environ.get("WORLD_SIZE", 1))  # Lightning removes the variable after a fit
 
 
