@@ -75,7 +75,9 @@ class FusedScale:
             trainer.precision_plugin.optimizer_step,
             type(trainer.precision_plugin).clip_gradients,
         ]
-        if not all(map(_is_lightnings_own, hooks)) or trainer.gradient_clip_val:
+        if not all(_home_of(hook).startswith(_LIGHTNING) for hook in hooks) or trainer.gradient_clip_val:
+            return True
+        if _has_users_step(step.optimizer):
             return True
         if step.scaler is not None and compat.runs_hook_before_step(step.optimizer):  # else it ran before the closure
             return True
@@ -84,9 +86,18 @@ class FusedScale:
         return not all(str(getattr(hook, "__module__", "")).startswith(_KIT_OR_LIGHTNING) for hook in later)
 
 
-def _is_lightnings_own(hook: Any) -> bool:
+def _home_of(hook: Any) -> str:
+    """The module in which it was written. ``functools.wraps`` changes its ``__module__``."""
     function = getattr(hook, "__func__", hook)
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIGHTNING)
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _has_users_step(optimizer: Any) -> bool:
+    """Whether ``step`` was replaced on the object by anyone but a scheduler or the kit."""
+    function = vars(optimizer).get("step")
+    while function is not None and _home_of(function).startswith(("torch.optim.", "lightning_gradkit.")):
+        function = getattr(function, "__wrapped__", None)
+    return function is not None
 
 
 def _can_scale(step: StepRecord) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from functools import partial
+from functools import partial, wraps
 
 import lightning.pytorch as pl
 import pytest
@@ -74,8 +74,9 @@ def test_a_scaler_that_overwrites_the_scale_as_in_torch_2_4_does_not_lose_the_cl
 
 
 def test_the_whole_kit_leaves_it_to_the_optimizer():
+    callbacks = gk.GradKit(clip=LIMIT, recover=True), gk.UpdateLimit(1e-4), gk.LRSchedule("cosine", total_steps=9)
     with Multiplications() as multiplications:
-        fit(model := Regression(optimizer=fused_sgd), make_batches(), gk.GradKit(clip=LIMIT))
+        fit(model := Regression(optimizer=fused_sgd), make_batches(), *callbacks)
     assert multiplications.count == 0
     assert gradient_norm(model) == pytest.approx(LIMIT, rel=1e-5)
 
@@ -93,7 +94,9 @@ def test_an_optimizer_that_no_longer_reads_the_factor_is_not_given_it(monkeypatc
     assert gradient_norm(model) == pytest.approx(LIMIT, rel=1e-5)
 
 
-@pytest.mark.parametrize("who", ["callback", "lambda", "module", "clipping", "observer", "subclass", "hook", "plugin"])
+@pytest.mark.parametrize(
+    "who", ["callback", "lambda", "module", "clipping", "observer", "subclass", "replaced", "hook", "plugin"]
+)
 def test_whoever_can_look_before_the_update_sees_clipped_gradients(who):
     seen = []
 
@@ -112,14 +115,20 @@ def test_whoever_can_look_before_the_update_sees_clipped_gradients(who):
             look()
             optimizer.step()
 
+    def replaced(parameters):
+        optimizer = fused_sgd(parameters)
+        original = optimizer.step
+        optimizer.step = wraps(original)(lambda closure: (closure(), look(), original()))
+        return optimizer
+
     def hooked(parameters):
         optimizer = fused_sgd(parameters)
         optimizer.register_step_pre_hook(look)
         return optimizer
 
     hooks = {"module": {"on_before_optimizer_step": look}, "clipping": {"configure_gradient_clipping": look}}
-    optimizer = {"subclass": partial(Subclass, lr=0.1, fused=True), "hook": hooked}.get(who, fused_sgd)
-    model = type("Model", (Regression,), hooks.get(who, {}))(optimizer=optimizer)
+    optimizers = {"subclass": partial(Subclass, lr=0.1, fused=True), "replaced": replaced, "hook": hooked}
+    model = type("Model", (Regression,), hooks.get(who, {}))(optimizer=optimizers.get(who, fused_sgd))
     later = {
         "callback": [type("Later", (pl.Callback,), {"on_before_optimizer_step": look})()],
         "lambda": [pl.callbacks.LambdaCallback(on_before_optimizer_step=look)],
