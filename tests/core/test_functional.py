@@ -181,11 +181,15 @@ def large_bf16(kind):
     elif kind == "signs and zeros":
         values = values.sign().view(-1) * 0.37
         values[: 256 * 1000] = 0
+    elif kind == "one row with signs":  # an absolute error on one sample
+        values = torch.randn(3072, 1).sign() * torch.randn(768)
     return values.bfloat16()
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-4, 1.3, 1e25])
-@pytest.mark.parametrize("kind", ["normal", "heavy rows", "few rows", "heavy entries", "signs", "signs and zeros"])
+@pytest.mark.parametrize(
+    "kind", ["normal", "heavy rows", "few rows", "heavy entries", "signs", "signs and zeros", "one row with signs"]
+)
 def test_a_large_bf16_gradient_is_within_1e_4_however_its_entries_are_spread(kind, scale):
     gradient = large_bf16(kind) * scale
     exact = gradient.double().norm().item()
