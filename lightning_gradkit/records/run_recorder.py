@@ -18,7 +18,6 @@ from ..engine.callback import KitCallback, states_under_other_keys
 from ..engine.collectives import gather_objects, has_ranks
 from ..engine.framework import pl
 from ..engine.incidents import Incident
-from ..engine.outages import tolerate_outage
 from ..engine.paths import checked_dirpath, join, run_directory
 from . import lines, moments
 from .compat import check_logged_values
@@ -261,9 +260,12 @@ class RunRecorder(KitCallback):
             self._read_logged()
 
     def _read_logged(self) -> None:
-        if self._logged is not None:
-            with tolerate_outage("Reading the last values of self.log from the device"):
-                self._logged.read_now()
+        if self._logged is None:
+            return
+        try:
+            self._logged.read_now()
+        except RuntimeError as error:  # as after a device-side assert, which the record's last line must still tell
+            warnings.warn(f"The last values of self.log could not be read from the device. {error}", stacklevel=2)
 
     def _write_row(self, stage: str | None, moment: Moment, metrics: Mapping[str, float]) -> None:
         self._has_rows = True

@@ -1,7 +1,9 @@
 """What every public callback keeps on the second device: under the rules of CUDA and of MPS, and once it is dead."""
 
+import json
 import pickle
 import signal
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -74,3 +76,23 @@ def test_a_dead_device_does_not_cut_lightnings_failure_handling_short(name, twin
     assert told == [first_error]
     assert trainer.logger.status == "failed"
     assert process_state(model) == before
+
+
+def test_the_record_of_a_dead_device_ends_with_the_first_error(twin, recwarn):
+    class Dying(Regression):
+        def training_step(self, batch, batch_idx):
+            loss = batch_loss(self.net, batch)
+            self.log("loss", loss, on_epoch=True, batch_size=8)
+            if batch_idx == 5:
+                twin.set_rules(dead=True)
+                raise RuntimeError("CUDA error: the first one")
+            return loss
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        trainer_for(gk.GradKit(dirpath="record")).fit(Dying(), as_loader(make_batches()))
+    signal.signal(signal.SIGTERM, handler)
+    (path,) = Path("record").rglob("*.jsonl")
+    last = json.loads(path.read_text().splitlines()[-1])
+    assert (last["status"], last["error"]) == ("failed", "RuntimeError: CUDA error: the first one")
+    assert not [each for each in recwarn if "training goes on" in str(each.message)]
