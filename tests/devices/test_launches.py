@@ -55,6 +55,8 @@ SET_UPS = {  # the callbacks, and the most launches and waits
     "AdaGC with a guard": (lambda: [gk.AdaGC(warmup_steps=2), gk.NonFiniteGuard()], 20, 1),
     "AdaGC": (lambda: [gk.AdaGC(warmup_steps=2)], 208, 0),
     "AGC": (lambda: [gk.AGC()], 504, 0),
+    "UpdateLimit": (lambda: [gk.UpdateLimit()], 16, 1),
+    "ExactResume": (lambda: [gk.ExactResume()], 2, 0),
     "AGC and AutoClip with a guard": (lambda: [gk.AGC(), gk.AutoClip(), gk.NonFiniteGuard()], 520, 1),
 }
 

@@ -64,8 +64,8 @@ def check_on_a_rank():
         torch.testing.assert_close(weights, flat_weights(net), atol=3e-3, rtol=0)
 
         states = States()
-        callbacks = gk.GradClip(), *gk.recovery_callbacks(), states, Ruin(65, factor=30.0)
-        _, trainer, incidents = train_on_ranks(strategy, make_batches(80, size=size), adamw, *callbacks)
+        callbacks = gk.GradClip(), *gk.recovery_callbacks(), states, Ruin(35, factor=30.0)
+        _, trainer, incidents = train_on_ranks(strategy, make_batches(48, size=size), adamw, *callbacks)
         if trainer.is_global_zero:
             states.assert_returned(incidents)
     masters = gk.MasterWeightsPrecision("bf16-true")

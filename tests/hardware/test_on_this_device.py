@@ -121,8 +121,8 @@ def test_a_rollback_returns_to_the_very_bits():
     rollbacks = []
     for place in ({"accelerator": "cpu"}, {}):
         states = States()
-        callbacks = gk.GradClip(), *gk.recovery_callbacks(), states, Ruin(65, factor=30.0)
-        _, incidents = fit(Regression(optimizer=adamw), make_batches(80), *callbacks, **place)
+        callbacks = gk.GradClip(), *gk.recovery_callbacks(), states, Ruin(35, factor=30.0)
+        _, incidents = fit(Regression(optimizer=adamw), make_batches(48), *callbacks, **place)
         rollback = states.assert_returned(incidents)
         rollbacks.append((rollback.step, rollback.details["to_step"]))
     assert rollbacks[0] == rollbacks[1]

@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from traceback import walk_stack
 from typing import NamedTuple
 
 import lightning.pytorch as pl
@@ -162,10 +163,14 @@ def _copy(target, source, non_blocking=False):
     else:
         _note("racy download" if non_blocking else "wait", "copy_")
     _down(target).copy_(_down(source))
-    # Lightning leaves the flag out on MPS, which it knows by name.
-    if _rules.mps and non_blocking and source.is_cpu and "/lightning/" not in sys._getframe(2).f_code.co_filename:
+    if _rules.mps and non_blocking and source.is_cpu and not _is_lightnings_upload():
         _pending_uploads.append((StorageWeakRef(source.untyped_storage()), _down(target)))
     return target
+
+
+def _is_lightnings_upload():
+    """Lightning leaves ``non_blocking`` out on MPS, which it knows by name."""
+    return any(frame.f_code.co_name == "move_data_to_device" for frame, _ in walk_stack(sys._getframe()))
 
 
 def _finish_uploads(name):
