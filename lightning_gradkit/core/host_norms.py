@@ -23,8 +23,8 @@ _TINY_NORM = 1e-15  # below it, squares may have vanished in fp32
 
 _SHORT_ROW = 128
 _ENOUGH_ROWS = 4096  # each bf16 norm is off by about 0.16%, so the sum of this many by 0.0025%
-_SAMPLED_ROWS = 32
-_ALIKE = 0.999  # rows of normal entries reach 0.996 of their number as effective rows, and equal rows all of it
+_SAMPLED_ROWS = 64
+_FEW_VALUES = 8  # among their bf16 norms. Rows of normal entries have 15 or more.
 
 
 def host_norms(tensors: list[Tensor], p: float) -> Tensor:
@@ -121,8 +121,8 @@ def _norms_in_fp32(rows: Tensor, scratch: Tensor) -> Tensor:
 def _sum_bf16_rows(rows: Tensor, norms: Tensor) -> Tensor | None:
     """The norm of all rows from their own, left in bf16, which takes half the time of converting the entries.
 
-    Their rounding cancels if many rows of different lengths share the sum. None if they are too alike or
-    repeat, or if their squares are out of range.
+    Their rounding cancels if many rows of different lengths share the sum. None if they are too alike, or their
+    squares are out of range.
     """
     shares = norms.float().numpy(force=True)
     with np.errstate(all="ignore"):
@@ -130,11 +130,9 @@ def _sum_bf16_rows(rows: Tensor, norms: Tensor) -> Tensor | None:
     if not _TINY_NORM**2 < total < math.inf:
         return None
     shares /= total
+    if _are_alike(shares):
+        return None
     sharing = 1 / np.einsum("i,i", shares, shares)  # the effective number of rows
-    if sharing > _ALIKE * np.count_nonzero(shares.view(np.int32)) > _ENOUGH_ROWS / 2:
-        return None
-    if _rows_repeat(rows):
-        return None
     if sharing < _ENOUGH_ROWS:  # as in an embedding, where a few rows outweigh the rest. Those are summed again.
         heavy = np.flatnonzero(shares > 1 / _ENOUGH_ROWS)
         exact = vector_norm(rows.index_select(0, torch.from_numpy(heavy)), dim=1, dtype=torch.float32)
@@ -142,11 +140,12 @@ def _sum_bf16_rows(rows: Tensor, norms: Tensor) -> Tensor | None:
     return torch.full((1,), math.sqrt(total), dtype=torch.float32, device="cpu")
 
 
-def _rows_repeat(rows: Tensor) -> bool:
-    """As in the gradient of a sum, or of an absolute error on one sample. Equal norms all round the same way."""
-    norms = vector_norm(rows[:: len(rows) // _SAMPLED_ROWS], dim=1, dtype=torch.float32).tolist()
-    nonzero = [norm for norm in norms if norm]
-    return len(set(nonzero)) < len(nonzero)
+def _are_alike(shares: np.ndarray) -> bool:
+    """Whether many rows have the same few norms, as in the gradient of a sum. These all round the same way."""
+    nonzero = shares[shares > 0]
+    if len(nonzero) <= _ENOUGH_ROWS // 2:  # most of these are summed again anyway
+        return False
+    return len(set(nonzero[:: len(nonzero) // _SAMPLED_ROWS].tolist())) <= _FEW_VALUES
 
 
 def _rescaled_norm(tensor: Tensor, p: float) -> float:
