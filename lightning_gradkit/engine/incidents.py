@@ -65,7 +65,7 @@ class Announcer:
         self.counts[incident.kind] += 1
         if not quiet:
             self._print(incident)
-        everyone = [*members, *trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
+        everyone: list[Any] = [*members, *trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
         for listener in {id(each): each for each in everyone if hasattr(each, "on_incident")}.values():
             try:
                 listener.on_incident(trainer, incident)

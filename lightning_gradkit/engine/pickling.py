@@ -41,7 +41,7 @@ class Picklable:
         if is_ours(cls) and cls.__name__ in sys.modules[_PACKAGE].__all__:
             cls.__module__ = _PACKAGE  # pickles name the class by this, and only the public path lasts
         if not hasattr(cls.__setstate__, "reads_records"):
-            cls.__setstate__ = _reading_records(cls.__setstate__)  # type: ignore[method-assign]
+            cls.__setstate__ = _reading_records(cls.__setstate__)  # type: ignore[method-assign, assignment]
 
     def state_for_copy(self) -> Fields:
         """Override this to leave out what is too large to go into every checkpoint a second time."""
