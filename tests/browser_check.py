@@ -1,4 +1,4 @@
-"""Drives a real JupyterLab in headless Chromium through the quick start, a live view and a sweep.
+"""Drives a real JupyterLab in headless Chromium through both quick starts, a live view and a sweep.
 
 make browser-check
 
@@ -7,6 +7,7 @@ It needs Chromium on the PATH, or its path in CHROMIUM. Everything stays on loop
 
 import argparse
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -54,9 +55,12 @@ class Classifier(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), self.hparams.lr)
 
-def train(model, epochs, **kit):
+def samples():
     inputs = torch.randn(1600, 16)
-    pairs = list(zip(inputs, inputs[:, :4].argmax(1)))
+    return list(zip(inputs, inputs[:, :4].argmax(1)))
+
+def train(model, epochs, **kit):
+    pairs = samples()
     options = dict(logger=False, enable_checkpointing=False, enable_model_summary=False, enable_progress_bar=False)
     trainer = L.Trainer(callbacks=[gk.GradKit(**kit)], max_epochs=epochs, log_every_n_steps=10, **options)
     trainer.fit(model, torch.utils.data.DataLoader(pairs[:1280], 32), torch.utils.data.DataLoader(pairs[1280:], 160))
@@ -66,7 +70,10 @@ SWEEP = """
 for lr in (3e-4, 3e-3, 3e-2):
     train(Classifier(lr), 3, dirpath="sweep", name=f"lr={lr}")
 """
-CELLS = [MODEL, LIVE, "gk.load_run('watched')", SWEEP, "gk.load_runs('sweep')", "print('The', 'end')"]
+PROJECT = "model, loader = Classifier(3e-3), torch.utils.data.DataLoader(samples(), 16)"
+README = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+END = "print('The', 'end')"
+CELLS = [MODEL, LIVE, "gk.load_run('watched')", SWEEP, "gk.load_runs('sweep')", PROJECT, README, END]
 
 
 @contextmanager
@@ -135,7 +142,9 @@ def check_live_view_and_sweep(page, output):
     expect(view.locator("polyline")).to_have_count(3)
     view.screenshot(path=output / "live_end.png")
 
-    report, sweep = page.locator("div.gradkit").all()
+    report, sweep, first_result = page.locator("div.gradkit").all()
+    expect(first_result).to_contain_text("finished")
+    page.locator(".jp-Cell", has_text="gk.load_run(trainer.log_dir)").screenshot(path=output / "readme.png")
     expect(report.locator("h1")).to_have_text(f"Run report: {ODD_NAME}")
     expect(sweep.locator("table").first.locator("tr")).to_have_count(4)
     expect(sweep.locator("table").first).to_contain_text("val_acc")
@@ -155,7 +164,7 @@ def main():
     if not chromium:
         sys.exit("Install Chromium, or give its path in CHROMIUM.")
     quick_start = nbformat.read(ROOT / "notebooks/01_quick_start.ipynb", as_version=4)
-    quick_start.cells.append(nbformat.v4.new_code_cell(CELLS[-1]))
+    quick_start.cells.append(nbformat.v4.new_code_cell(END))
     own = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.strip()) for cell in CELLS])
     checks = [] if arguments.without_quick_start else [(quick_start, check_quick_start)]
     checks.append((own, check_live_view_and_sweep))

@@ -30,4 +30,4 @@ def report_command(location: str) -> str:
 
 
 def save_page(page: str, path: str | os.PathLike) -> None:
-    write_atomically(os.fspath(path), page.encode(errors="replace"))
+    write_atomically(os.fspath(path), page.encode())

@@ -65,7 +65,8 @@ def _render(template: str, **values: Any) -> str:
         loader=jinja2.PackageLoader("lightning_gradkit.report"), autoescape=True, trim_blocks=True
     )
     environment.filters["cell"] = _cell
-    return environment.get_template(template).render(**values)
+    page = environment.get_template(template).render(**values)
+    return page.encode(errors="replace").decode()  # a path that is no UTF-8 holds letters that a notebook cannot send
 
 
 def _pairs(values: Mapping[str, Any], first: str = "name", second: str = "value") -> pd.DataFrame:

@@ -193,3 +193,8 @@ def test_a_huge_loss_on_one_step_does_not_flatten_the_course():
     (ax,) = load_run("out").plot().axes
     low, high = ax.get_ylim()
     assert 1.5 < low < 2 and 5 < high < 20 and "2.5e+03 off the scale" in ax.get_title("left")
+
+
+def test_a_path_that_is_no_utf8_does_not_spoil_the_page():
+    write_record("out", [0], {"loss/mean": [1]}, hparams={"data": "caf\udce9"})
+    assert b"caf?" in load_run("out")._repr_html_().encode()
