@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 from .checkup.callback import Checkup
 from .engine import compat
@@ -52,7 +53,8 @@ class Summary(KitCallback):
         self._findings: dict[str, int] = {}  # the first step of each check
         self._loss: float | None = None
         self._nonfinite_losses = 0.0
-        self._first_step = 0
+        self._first_step: int | None = None
+        self._steps_done = 0
         self._rated_steps = 0  # those of this fit that a row has given a clip rate for
         self._clipped_steps = 0.0
 
@@ -61,7 +63,14 @@ class Summary(KitCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_trained = True
-        self._first_step = compat.logger_step(trainer)
+
+    def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Lightning counts a step only later, and a pre-emption may end the run before that."""
+        step = compat.logger_step(trainer)
+        if self._first_step is None:
+            self._first_step = step
+        if not compat.is_accumulating(trainer):
+            self._steps_done = step + 1
 
     def write_row(self, trainer: pl.Trainer, step: int, row: Mapping[str, float]) -> None:
         nonfinite_losses = row.get("loss/nonfinite", self._nonfinite_losses)
@@ -69,7 +78,7 @@ class Summary(KitCallback):
         self._loss = row.get("loss/mean", math.nan if nonfinite_losses > self._nonfinite_losses else self._loss)
         self._nonfinite_losses = nonfinite_losses
         if rates := [row[key] for key in row if key.endswith("clip_rate") and _CLIP_RATE.fullmatch(key)]:
-            steps = step + 1 - self._first_step - self._rated_steps
+            steps = step + 1 - (self._first_step or 0) - self._rated_steps
             self._rated_steps += steps
             self._clipped_steps += steps * sum(rates) / len(rates)
 
@@ -106,7 +115,8 @@ class Summary(KitCallback):
         if status == "finished" and trainer.should_stop:
             verb = "finished early"
         duration = timedelta(seconds=round(time.perf_counter() - self._started))
-        line = f"gradkit: the run {verb} at step {compat.logger_step(trainer)}, after {duration}."
+        steps = max(compat.logger_step(trainer), self._steps_done)
+        line = f"gradkit: the run {verb} at step {steps}, after {duration}."
         if self._loss is not None:
             line += f" Its last mean loss was {'not finite' if self._ends_with_nan() else f'{self._loss:.4g}'}."
         if status == "failed":
@@ -128,7 +138,8 @@ class Summary(KitCallback):
             done.append(f"clipped {100 * self._clipped_steps / self._rated_steps:.3g}% of the steps")
         if len(done) > 1:
             done[-1] = f"and {done[-1]}"
-        return f"The kit {', '.join(done)}."
+        who = f"Since step {self._first_step}, the kit" if self._first_step else "The kit"
+        return f"{who} {', '.join(done)}."
 
     def _diagnose(self, folder: str | None) -> bool:
         """Add what the report's rules find, if the run is long enough to pay for it. Returns whether it was."""

@@ -4,7 +4,7 @@ import math
 import sys
 
 import pytest
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import Callback, TQDMProgressBar
 
 import lightning_gradkit as gk
 from lightning_gradkit import summary
@@ -75,3 +75,19 @@ def test_a_message_does_not_continue_the_line_of_the_progress_bar(monkeypatch):
     trainer.fit(Scripted(), loader([batch(), batch(slope=math.nan), batch()]))
     told = [line for line in console.getvalue().splitlines() if "gradkit, step 1" in line or "gradkit: the run" in line]
     assert len(told) == 2 and all(line.startswith("gradkit") for line in told)
+
+
+def test_it_counts_the_step_that_was_just_done_and_says_where_a_later_fit_began(capsys):
+    class Interrupt(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            if trainer.global_step == 5:
+                raise OSError
+
+    model = Scripted()
+    trainer = make_trainer(gk.GradKit(), Interrupt())
+    trainer.fit(model, loader([batch()] * 3))
+    trainer.fit_loop.max_epochs = 2
+    with pytest.raises(OSError):
+        trainer.fit(model, loader([batch()] * 3))
+    output = capsys.readouterr().out
+    assert "failed at step 5" in output and "Since step 3, the kit met no bad step." in output
