@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from . import names
 
@@ -26,6 +26,7 @@ _USUAL_PERCENT = 95
 _CUT_ABOVE = 20
 _ROOM_FOR_PEAKS = 3
 _MARGIN = 1.1
+_FEW_DECADES = 200
 
 
 class ReportFigure(Figure):
@@ -99,6 +100,16 @@ def fit_scale(ax: Axes, lines: Sequence[Line2D]) -> None:
     floor = min(np.percentile(part[part > 0], 10) for part in drawn if (part > 0).any()) / 30
     if positive.min() < floor:
         ax.set_ylim(floor, positive.max() * 1.5)
+    _label_logarithmic_axis(ax)
+
+
+def _label_logarithmic_axis(ax: Axes) -> None:
+    """Over few decades, matplotlib labels its minor ticks, and they overlap in a low panel."""
+    low, high = ax.get_ylim()
+    ax.yaxis.set_minor_formatter(NullFormatter())
+    if high < _FEW_DECADES * low:
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=9))
+        ax.yaxis.set_major_formatter("{x:g}")
 
 
 def cut_peaks(ax: Axes, lines: Sequence[Line2D]) -> float | None:
@@ -112,6 +123,7 @@ def cut_peaks(ax: Axes, lines: Sequence[Line2D]) -> float | None:
     if peak <= _CUT_ABOVE * usual:
         return None
     ax.set_ylim(max(ax.get_ylim()[0], min(part.min() for part in drawn) / _MARGIN), _ROOM_FOR_PEAKS * usual)
+    _label_logarithmic_axis(ax)
     return peak
 
 
