@@ -12,6 +12,7 @@ from statistics import mean
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
+from further_tasks import FURTHER, FURTHER_DAMAGED
 from spiky_tasks import HELD_OUT, TUNING, Digits, Task, curve, perceptron, text_bytes
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
@@ -118,8 +119,9 @@ DAMAGED = {
         "convolutional": Convolutional,
         "language model with warm-up": WarmedLanguageModel,
     },
+    "further": FURTHER_DAMAGED,
 }
-BURSTS = {"tuning": range(210, 270), "held-out": range(173, 233)}
+BURSTS = {"tuning": range(210, 270), "held-out": range(173, 233), "further": range(311, 371)}
 
 
 class Incidents(pl.Callback):
@@ -213,7 +215,7 @@ def rates(name, kind, seeds, half):
 
 
 SUITES = {
-    "healthy": (healthy, {"tuning": TUNING, "held-out": HELD_OUT}),
+    "healthy": (healthy, {"tuning": TUNING, "held-out": HELD_OUT, "further": FURTHER}),
     "garbage": (garbage, DAMAGED),
     "rates": (rates, DAMAGED),
     "near-zero": (healthy, {"tuning": {"interpolation": Interpolation}, "held-out": {"memorizing": Memorizing}}),
@@ -222,7 +224,7 @@ SUITES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(SUITES))
-    parser.add_argument("--half", choices=["tuning", "held-out"], help="both by default")
+    parser.add_argument("--half", choices=["tuning", "held-out", "further"], help="all by default")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", default="", help="part of a task's name")
     args = parser.parse_args()
@@ -231,7 +233,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for suite in args.suites or SUITES:
         measure, halves = SUITES[suite]
-        for half in [args.half] if args.half else halves:
+        for half in (each for each in halves if args.half in (None, each)):
             print(f"\n{suite}, {half} tasks: the reference's loss, and then each method's")
             for name, kind in halves[half].items():
                 if args.only in name:
