@@ -149,7 +149,10 @@ def test_a_frozen_teacher_that_follows_the_model_returns_with_it():
 
 
 CGROUPS = {
-    "a container": ("0::/", {"memory.max": 9000, "memory.current": 8000, "memory.stat": "anon 1\ninactive_file 24"}),
+    "a container": (
+        "0::/",
+        {"memory.max": 9000, "memory.current": 8900, "memory.stat": "anon 1\nactive_file 900\ninactive_file 24"},
+    ),
     "a job above the task": (
         "0::/job/task",
         {

@@ -9,9 +9,10 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
-# For each version: the folder, the limit, the use, and the part of that which the kernel can drop.
-_VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-_VERSION_2 = "", "memory.max", "memory.current", "inactive_file"
+# For each version: the folder, the limit, the use, and the prefix of the statistics that include the groups below.
+_VERSION_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+_VERSION_2 = "", "memory.max", "memory.current", ""
+_FILE_CACHE = "active_file", "inactive_file"  # counts as use, but the kernel drops it on demand
 
 
 def free_memory(local_ranks: int) -> tuple[int, str]:
@@ -33,17 +34,17 @@ def _free_in_cgroups() -> Iterator[int]:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit, use, cache = _VERSION_1 if controllers else _VERSION_2
+        mount, limit, use, prefix = _VERSION_1 if controllers else _VERSION_2
         own = Path(group.lstrip("/"))
         for folder in (_CGROUPS / mount / each for each in (own, *own.parents)):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                yield int((folder / limit).read_text()) - int((folder / use).read_text()) + _statistic(folder, cache)
+                yield int((folder / limit).read_text()) - int((folder / use).read_text()) + _cached(folder, prefix)
 
 
-def _statistic(folder: Path, name: str) -> int:
+def _cached(folder: Path, prefix: str) -> int:
     path = folder / "memory.stat"
     words = path.read_text().split() if path.exists() else []
-    return int(words[words.index(name) + 1]) if name in words else 0
+    return sum(int(words[words.index(prefix + name) + 1]) for name in _FILE_CACHE if prefix + name in words)
 
 
 def _slurm_allowance() -> int | None:
