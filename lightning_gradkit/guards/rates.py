@@ -104,10 +104,13 @@ class RateLimiter:
     def is_on(self, index: int) -> bool:
         return index in self.limits and self.limits[index].is_on
 
-    def attach(self, trainer: pl.Trainer, undo: ExitStack) -> None:
-        """Call it before each batch. An optimizer is patched once it has a limit, and once for all callbacks."""
+    def attach(self, trainer: pl.Trainer, undo: ExitStack, expected: Sequence[int] = ()) -> None:
+        """Call it before each batch. An optimizer is patched once for all callbacks, when it has a limit.
+
+        The ``expected`` ones may get theirs inside this batch's step.
+        """
         for index, optimizer in enumerate(trainer.optimizers):
-            if self.is_on(index) and self._step_of(trainer, index) is None:
+            if (self.is_on(index) or index in expected) and self._step_of(trainer, index) is None:
                 self._steps[index] = _LoweredStep(optimizer, partial(self.rates_in_effect, trainer, index))
                 # Not torch's step hooks, which never fire for wrappers such as Lookahead.
                 wrap(undo, optimizer, "step", self._steps[index])

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
 
+from torch.optim import Adam, AdamW
+
 from ..core import arguments
 from ..core.compat import fsdp1_slices
 from ..engine import compat
@@ -23,6 +25,7 @@ from .weight_sample import WeightSample
 _TOO_HIGH_SCALE = 0.7  # a rate that had to fall this far was not merely on the edge
 _STRICTER_SHARE = 0.5  # of max_ratio, for such a rate
 _CORRECTION = 0.75  # not all at once, because Adam's first updates are its largest
+_FIRST_UPDATE_LIMIT = 8.0  # times max_ratio; a larger one kills units that no lower rate revives
 _SETTLED_AFTER = 10  # steps within the limit
 
 
@@ -77,7 +80,12 @@ class UpdateLimit(GradientCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._rate_limiter.attach(trainer, self.undo)
+        self._rate_limiter.attach(trainer, self.undo, self._fresh_adams(trainer))
+
+    def _fresh_adams(self, trainer: pl.Trainer) -> list[int]:
+        """Adam's first update moves every entry by the learning rate, so its size is known before it is made."""
+        adams = [index for index, each in enumerate(trainer.optimizers) if type(each) in (Adam, AdamW)]
+        return [index for index in adams if index not in self._progress and trainer.ckpt_path is None]
 
     def observe(self, step: StepRecord) -> None:
         index = step.optimizer_index
@@ -91,6 +99,18 @@ class UpdateLimit(GradientCallback):
             self._samples[index] = WeightSample(step.layout, shapes)
         self._samples[index].take(step.positions)
         self._waiting[index] = step
+        if set(step.optimizer_indices) <= set(self._fresh_adams(step.trainer)):
+            self._limit_first_update(step)
+
+    def _limit_first_update(self, step: StepRecord) -> None:
+        groups = [group for optimizer in step.optimizers for group in optimizer.param_groups]
+        rates = {id(parameter): float(group["lr"]) for group in groups for parameter in group["params"]}
+        gradients = dict(zip(map(id, step.parameters), step.gradients, strict=True))
+        progress = self._progress[step.optimizer_index] = _Progress()
+        ratio = self._ratio(step, progress, self._samples[step.optimizer_index].squares_of_sign_step(gradients, rates))
+        limit = _FIRST_UPDATE_LIMIT * self.max_ratio
+        if ratio is not None and ratio > limit:
+            self._lower(step, progress, ratio, limit / ratio, "The first update would have changed")
 
     def after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         for index in list(self._waiting):
@@ -99,7 +119,7 @@ class UpdateLimit(GradientCallback):
     def _judge_update(self, step: StepRecord) -> None:
         trainer = step.trainer
         progress = self._progress.setdefault(step.optimizer_index, _Progress())
-        ratio = self._ratio(step, progress)
+        ratio = self._ratio(step, progress, self._samples[step.optimizer_index].squares())
         if ratio is None:
             return
         scale = min(self._rate_limiter.scale(trainer, index) for index in step.optimizer_indices)
@@ -108,15 +128,15 @@ class UpdateLimit(GradientCallback):
         self._window[f"{key}lr_scale"] = scale
         limit = self.max_ratio * (_STRICTER_SHARE if scale < _TOO_HIGH_SCALE else 1.0)
         if ratio > limit:
-            self._lower(step, progress, ratio, (limit / ratio) ** _CORRECTION)
+            self._lower(step, progress, ratio, (limit / ratio) ** _CORRECTION, "An update changed")
         elif progress.episode and compat.logger_step(trainer) - progress.episode["last"] >= _SETTLED_AFTER:
             self._print_episode(trainer, progress)
 
-    def _ratio(self, step: StepRecord, progress: _Progress) -> float | None:
+    def _ratio(self, step: StepRecord, progress: _Progress, squares: list[float]) -> float | None:
         """The same on all ranks. None if no matrix was updated."""
         trainer = step.trainer
         rate = max(max(self._rate_limiter.scheduled_rates(trainer, index)) for index in step.optimizer_indices)
-        numbers = [rate, *self._samples[step.optimizer_index].squares()]
+        numbers = [rate, *squares]
         rows = gather_numbers(trainer, numbers) if step.layout.spread else [numbers]
         rate, *sums = map(sum, zip(*rows, strict=True))
         size = len(sums) // 2
@@ -138,14 +158,14 @@ class UpdateLimit(GradientCallback):
             ratios.append(math.sqrt(change / progress.squares[slot]))
         return median(ratios) if ratios else None
 
-    def _lower(self, step: StepRecord, progress: _Progress, ratio: float, factor: float) -> None:
+    def _lower(self, step: StepRecord, progress: _Progress, ratio: float, factor: float, what: str) -> None:
         trainer = step.trainer
         now = compat.logger_step(trainer)
         for index in step.optimizer_indices:
             self._rate_limiter.lower_for_good(trainer, index, factor)
         rate = max(max(self._rate_limiter.limits[index].ceilings) for index in step.optimizer_indices)
         scale = min(self._rate_limiter.scale(trainer, index) for index in step.optimizer_indices)
-        finding = f"{step.message_prefix}An update changed the weights by {ratio:.1%} of their size."
+        finding = f"{step.message_prefix}{what} the weights by {ratio:.1%} of their size."
         progress.episode = (progress.episode or {"first": now, "finding": finding}) | {"last": now, "rate": rate}
         details = {"optimizer": step.optimizer_index, "lr": rate, "lr_scale": scale, "update_ratio": ratio}
         self.report(trainer, "lr_change", f"{finding} {_advice(rate)}", quiet=True, **details)

@@ -39,20 +39,26 @@ class WeightSample:
     @torch.no_grad()
     def squares(self) -> list[float]:
         """After the update: by slot, the sums of squares of the weights, and then those of their changes."""
+        # Under master weights, a parameter showed its master when the sample was taken.
+        pairs = zip(self._live_views(), self._views, strict=True)
+        return self._squares([now if now.dtype == then.dtype else then for now, then in pairs])
+
+    @torch.no_grad()
+    def squares_of_sign_step(self, gradients: Mapping[int, Tensor], rates: Mapping[int, float]) -> list[float]:
+        """The same in advance, if each entry that has a gradient moves by its rate. Both are by parameter ``id``."""
+        changes = [rates.get(id(p), 0.0) * (_spaced(gradients[id(p)]) != 0) for _, p in self._chosen]
+        return self._squares([view.float() + change for view, change in zip(self._views, changes, strict=True)])
+
+    def _squares(self, views: list[Tensor]) -> list[float]:
         assert self._before is not None
         size = len(self.layout.names)
-        sums = [0.0] * (2 * size)
-        if self._chosen:
-            # Under master weights, a parameter showed its master when the sample was taken.
-            pairs = zip(self._live_views(), self._views, strict=True)
-            views = [now if now.dtype == then.dtype else then for now, then in pairs]
-            before, after = torch.stack([self._before, torch.cat(views).float()]).cpu().double()
-            owners = torch.tensor([slot for slot, _ in self._chosen], device="cpu")
-            owners = owners.repeat_interleave(torch.tensor([len(view) for view in views], device="cpu"))
-            entries = torch.cat([before, after - before]).square()
-            sums = torch.bincount(torch.cat([owners, owners + size]), entries, 2 * size).tolist()
-        self._before = None
-        return sums
+        if not views:
+            return [0.0] * (2 * size)
+        before, after = torch.stack([self._before, torch.cat(views).float()]).cpu().double()
+        owners = torch.tensor([slot for slot, _ in self._chosen], device="cpu")
+        owners = owners.repeat_interleave(torch.tensor([len(view) for view in views], device="cpu"))
+        entries = torch.cat([before, after - before]).square()
+        return torch.bincount(torch.cat([owners, owners + size]), entries, 2 * size).tolist()
 
 
 def _spaced(values: Tensor) -> Tensor:

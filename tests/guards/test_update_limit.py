@@ -125,3 +125,18 @@ def test_a_run_resumed_while_the_rate_falls_equals_the_unbroken_one():
 def test_a_bad_limit_is_refused(value):
     with pytest.raises((TypeError, ValueError), match="max_ratio"):
         gk.UpdateLimit(value)
+
+
+@pytest.mark.parametrize("plugins", [list, lambda: [gk.MasterWeightsPrecision("bf16-true")]])
+def test_a_ruinous_first_update_of_adam_is_cut_before_it_is_made(plugins):
+    model = Regression(optimizer=partial(torch.optim.Adam, lr=3.0))
+    _, incidents = fit(model, make_batches(1), gk.UpdateLimit(), true := TrueRatios(), plugins=plugins())
+    assert true.seen == pytest.approx([8 * 0.06], rel=0.02)
+    assert "would have" in incidents[0].message
+
+
+def test_rows_without_a_gradient_do_not_count_in_the_first_update():
+    model = Regression(nn.Embedding(500, 1), partial(torch.optim.Adam, lr=1.0))
+    model.training_step = lambda batch, batch_idx: model.net(torch.tensor(7, device=model.device)).sum()
+    _, incidents = fit(model, make_batches(1), gk.UpdateLimit())
+    assert not incidents
