@@ -147,7 +147,7 @@ class Guard(GradientCallback):
         """Report this step, and then raise ``stop`` if given. All ranks must call it together."""
         details = self.describe(step) | details
         message = step.message_prefix + message
-        if kind in ("spike", "rollback") and step.finite and details["layers"]:
+        if kind == "spike" and step.finite and details["layers"]:
             grown = ", ".join(f"{name} ({ratio:.3g}x)" for name, ratio in details["layers"].items())
             message += f" The gradients grew most in {grown}."
         self._flagged.append((step, kind, message, details, stop))

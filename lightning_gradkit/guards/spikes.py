@@ -14,7 +14,7 @@ _LOSS_SHARE = 0.1
 _WILD_DEVIATION = 0.6
 _LEAST_MARGIN = 2.0  # over what recurs
 _WIDEST_MARGIN = 20.0
-_NEW_HEIGHT = 3.0  # a spike this far above all earlier ones is of a new kind
+NEW_HEIGHT = 3.0  # a spike this far above all earlier ones is of a new kind
 
 Sample = tuple[float, float | None]  # a gradient norm and a loss
 
@@ -66,7 +66,8 @@ class SpikeDetector:
         self.z_threshold = z_threshold
         self.warmup_steps = warmup_steps
         self.patience = patience
-        self.records: list[list[float]] = []  # the greatest heights of any streak's first spike, second spike ...
+        # The greatest norm and rise of the loss: of any streak's first spike, and of any later one.
+        self.records = [[0.0, 0.0], [0.0, 0.0]]
         self.restart()
 
     def restart(self) -> None:
@@ -122,20 +123,19 @@ class SpikeDetector:
         return math.log(loss / slack) - logs.level > logs.log_margin(self.z_threshold, 1)
 
     def note_spike(self, norm: float, loss: float | None, by_norm: bool, by_loss: bool) -> bool:
-        """Return whether it is new: far higher than any earlier spike at its place in a streak."""
-        place = len(self.streak)
+        """Return whether it is new: far higher than all earlier spikes or, inside a streak, than all streaks."""
+        record_norm, record_rise = self.records[bool(self.streak)]
         self.streak.append((norm, loss))
-        record_norm, record_rise = self.records[place] if place < len(self.records) else (0.0, 0.0)
-        is_new_loss = by_loss and self._rise(loss) > _NEW_HEIGHT * record_rise
-        return is_new_loss or (by_norm and norm > _NEW_HEIGHT * record_norm)
+        is_new_loss = by_loss and self._rise(loss) > NEW_HEIGHT * record_rise
+        return is_new_loss or (by_norm and norm > NEW_HEIGHT * record_norm)
 
     def _rise(self, loss: float | None) -> float:
         return 0.0 if loss is None or math.isnan(self.usual_loss) else loss - self.usual_loss
 
     def _end_streak(self) -> None:
         """Only now is it remembered: one that a rollback ends came from the weights, not from the data."""
-        self.records += [[0.0, 0.0] for _ in self.streak[len(self.records) :]]
-        for record, (norm, loss) in zip(self.records, self.streak, strict=False):
+        for place, (norm, loss) in enumerate(self.streak):
+            record = self.records[place > 0]
             record[:] = max(record[0], norm), max(record[1], self._rise(loss))
         self.streak = []
 
@@ -168,7 +168,7 @@ class SpikeDetector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._series = {name: _Series(*lists) for name, lists in state["series"].items()}
         self._start = dict(state["start"])
-        self.records = [list(heights) for heights in state.get("records", ())]
+        self.records = [list(heights) for heights in state.get("records", self.records)]
         self.streak = [(norm, loss) for norm, loss in state.get("streak", ())]
         for norm, loss, is_spike in state.get("recent", ()):  # version 1 listed its latest steps
             if is_spike:

@@ -55,12 +55,14 @@ def test_weights_that_go_bad_on_one_rank_return_on_all(two_ranks, layout, factor
     assert torch.equal(*two_ranks.run(check))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
-def test_a_rate_that_jumps_on_one_rank_leads_all_to_the_same_verdicts(two_ranks, layout):
+@pytest.mark.parametrize(("layout", "step"), [("ddp", 38), ("fsdp2", 118)])
+def test_a_rate_that_jumps_on_one_rank_leads_all_to_the_same_verdicts(two_ranks, layout, step):
+    """One shard does less damage: at step 38 it would leave the weights no worse than any snapshot."""
+
     def check():
         model, rollback = Spread(layout, optimizer=adamw), gk.Rollback(every_n_steps=20)
-        trainer = make_trainer(rollback, incidents := Everywhere(), RateJump(1), **model.options())
-        trainer.fit(model, as_loader(model.share(make_batches(60))))
+        trainer = make_trainer(rollback, incidents := Everywhere(), RateJump(1, step), **model.options())
+        trainer.fit(model, as_loader(model.share(make_batches(step + 22))))
         (rollback,) = [incident for incident in incidents.seen if incident.kind == "rollback"]
         assert "learning rate had jumped" in rollback.message
         assert (trainer.callback_metrics["rollback/lr_scale"] < 0.01) == (dist.get_rank() == 1)

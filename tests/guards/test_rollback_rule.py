@@ -115,6 +115,14 @@ def test_odd_data_that_keeps_returning_is_no_longer_undone():
     assert [incident.step < 160 for incident in rollbacks(incidents)] == [True]
 
 
+@pytest.mark.parametrize(("factor", "undone"), [(1.0, 0), (10.0, 1)])
+def test_two_short_stretches_make_odd_data_known_up_to_three_times_their_height(factor, undone):
+    batches = with_garbage(255, range(70, 74), range(110, 114), range(220, 240))
+    batches[220:240] = [(x, factor * y, weight) for x, y, weight in batches[220:240]]
+    _, incidents = fit(Regression(optimizer=adamw), batches, gk.GradClip(), gk.Rollback())
+    assert len([each for each in rollbacks(incidents) if each.step > 220]) == undone
+
+
 def test_a_slow_decline_returns_to_weights_from_before_it():
     class Erosion(pl.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):

@@ -96,6 +96,13 @@ def test_a_single_spike_does_not_blind_it_to_a_streak_or_a_higher_one():
     assert skipped(GivenNorms(), norms)[0] == [30, 51, 52, 53, 70]
 
 
+def test_a_streak_is_known_once_a_shorter_one_has_come():
+    norms = noisy(80)
+    norms[30:33] = [50.0] * 3
+    norms[50:70] = [50.0] * 20
+    assert skipped(GivenNorms(), norms)[0] == [30, 31, 32]
+
+
 def test_beside_a_clipper_a_single_moderate_spike_is_taken():
     norms = noisy(60)
     norms[30] = 10.0

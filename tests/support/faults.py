@@ -24,13 +24,14 @@ class Ruin(pl.Callback):
 
 
 class RateJump(pl.Callback):
-    """A rate 100 times as high from step 38 on."""
+    """A rate 100 times as high from ``step`` on."""
 
-    def __init__(self, rank=None):
+    def __init__(self, rank=None, step=38):
         self.rank = rank
+        self.step = step
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if batch_idx == 37 and self.rank in (None, trainer.global_rank):
+        if batch_idx + 1 == self.step and self.rank in (None, trainer.global_rank):
             trainer.optimizers[0].param_groups[0]["lr"] *= 100
 
 

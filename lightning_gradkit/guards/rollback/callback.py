@@ -146,13 +146,12 @@ class Rollback(Guard):
         self._count += 1
         finding = messages.finding(win, rate)
         if is_burst:
-            rule.now.bursts += 1
             self.flag(step, "rollback", f"{finding} {messages.after_burst(to_step)}", None, to_step=to_step)
         elif has_no_retry and (to_step == self._pacing.record.last_to_step or not self.max_retries):
             self._give_up(step, finding, to_step)
         else:
             self._pacing.count(now, to_step)
-            rule.now.declines += win.cause is Cause.DECLINE and rate is not Rate.ASTRAY
+            rule.blame_weights(win.cause is Cause.DECLINE and rate is not Rate.ASTRAY)
             self._lower_rates(step, win, rate, finding)
 
     def _lower_rates(self, step: StepRecord, win: Win, rate: Rate, finding: str) -> None:

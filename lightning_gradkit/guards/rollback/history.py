@@ -50,6 +50,11 @@ class LossHistory:
         return Sign.RISE if self.rises >= _RISE_STEPS else None
 
     @property
+    def is_in_known_streak(self) -> bool:
+        """Of a length that has passed by itself before, and so is not worth a comparison."""
+        return _JUMP_STEPS <= self.jumps < self._telling_jumps
+
+    @property
     def is_calm(self) -> bool:
         return not (self.jumps or self.rises)
 
@@ -72,9 +77,13 @@ class LossHistory:
     def is_clearly_above(self, loss: float, level: float) -> bool:
         return self.is_above(loss, level, _RISE_DEVIATIONS * self.z_threshold)
 
+    def level_of(self, level: float) -> float:
+        """Weights from before the first step have no level of their own."""
+        return self.start if math.isnan(level) else level
+
     def is_odd(self, loss: float, level: float, noise: float) -> bool:
         """Whether weights that had this level and noise have met other data."""
-        level = self.start if math.isnan(level) else level
+        level = self.level_of(level)
         return loss - level > max(self.margin(level), _RISE_DEVIATIONS * self.z_threshold * noise)
 
     def has_blown_up(self, loss: float, good_loss: float, is_game: bool = False) -> bool:

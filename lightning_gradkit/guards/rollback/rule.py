@@ -1,11 +1,12 @@
 """When Rollback suspects, compares and goes back. It uses only numbers that all ranks share."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from statistics import median
 from typing import Any
 
+from ..spikes import NEW_HEIGHT
 from .comparison import ROUNDS, Comparison
 from .history import LossHistory, Sign
 from .snapshots import Snapshot, SnapshotStore
@@ -16,7 +17,6 @@ _PAUSE_SHARE = 1 / 16  # of the steps since the data changed
 _LEARNT_SHARE = 0.25  # of the run's progress: changed data counts as learnt once its level is this near the old one
 _TRIVIAL_SHARE = 0.25  # of the old level: data that is fitted far better than any before, such as constant labels
 _RECURS_WITHIN = 100  # steps
-_MOST_BURSTS = 2
 _YOUNGEST_BEST = 100  # steps; before that, a low loss may be the passing dip of a task that sets its own targets
 _LONGEST_COMPARISON = 25  # steps; its optimizer may have stopped stepping
 _LAST_RESORT = 12  # non-finite steps in a row
@@ -54,9 +54,11 @@ class Progress:
     changed_steps: int = 0  # for which the best has been held
     pause: int = 0  # steps since the last comparison
     is_reported: bool = False
-    last_odd_step: int = -_RECURS_WITHIN
-    odd_data_recurs: bool = False
-    bursts: int = 0
+    last_odd_step: int = 0
+    # By how much odd data raised the loss:
+    odd_rise: float = 0.0  # in its latest stretch
+    earlier_rises: list[float] = field(default_factory=list)  # in the two highest stretches before that
+    known_rise: float = 0.0  # in a stretch that came shortly before, or in two at any time
     declines: int = 0
     best_level: float = math.inf  # the lowest of all that were the best, so that tolerances do not add up
 
@@ -156,13 +158,27 @@ class Rule:
     def _note_odd_data(self, snapshot: Snapshot, loss: float, history: LossHistory, step: int) -> bool:
         if not history.is_odd(loss, snapshot.level, snapshot.noise):
             return False
-        if math.isfinite(loss) and (self.now.suspicious_steps >= ROUNDS or self.now.changed_steps):
+        if math.isfinite(loss) and (history.jumps or self.now.suspicious_steps >= ROUNDS or self.now.changed_steps):
             snapshot.odd_loss = loss if snapshot.odd_loss is None else max(loss, snapshot.odd_loss)
-            gap = step - self.now.last_odd_step
-            if gap > self.patience and not self.now.changed_steps:
-                self.now.odd_data_recurs = gap < _RECURS_WITHIN or self.now.bursts >= _MOST_BURSTS
-            self.now.last_odd_step = step
+            self.note_odd_step(loss - history.level_of(snapshot.level), step)
         return True
+
+    def note_odd_step(self, rise: float, step: int) -> None:
+        """Odd steps with no long gap between them are one stretch."""
+        now = self.now
+        gap = step - now.last_odd_step
+        if gap > self.patience and not now.changed_steps:
+            now.earlier_rises = sorted([0.0, *now.earlier_rises, now.odd_rise])[-2:]
+            now.known_rise = max(now.earlier_rises[0], now.odd_rise if gap < _RECURS_WITHIN else 0.0)
+            now.odd_rise = 0.0
+        now.odd_rise = max(now.odd_rise, rise)
+        now.last_odd_step = step
+
+    def blame_weights(self, is_decline: bool) -> None:
+        """They have been restored, and the high losses were no sign of odd data."""
+        self.now.odd_rise = 0.0
+        self.now.known_rise = 0.0
+        self.now.declines += is_decline
 
     def _verdict(self, comparison: Comparison, place: int, history: LossHistory, step: int) -> Win | None:
         snapshot = self.store.kept[place]
@@ -182,9 +198,10 @@ class Rule:
 
     def may_be_by_design(self, win: Win, step: int) -> bool:
         """Whether to leave the weights as they are, provided that the rate has not gone astray."""
+        odd_data_recurs = self.now.odd_rise < NEW_HEIGHT * self.now.known_rise
         if win.cause is Cause.BURST:
-            return self.now.odd_data_recurs
-        if self.now.odd_data_recurs and step - self.now.last_odd_step < _RECURS_WITHIN and not win.has_blown_up:
+            return odd_data_recurs
+        if odd_data_recurs and step - self.now.last_odd_step < _RECURS_WITHIN and not win.has_blown_up:
             return True
         is_surrogate = win.snapshot_loss <= 0  # as a policy gradient's, which says little of progress
         is_doubtful = is_surrogate or self.now.declines > 0 or win.snapshot.step < _YOUNGEST_BEST
@@ -200,7 +217,8 @@ class Rule:
             self._enter(Phase.WATCHING)
             self.now.best_level = latest.level
         elif self.now.best_level == math.inf:
-            self.now.best_level = history.start if math.isnan(best.level) else best.level
+            # The first few losses may have been low by chance.
+            self.now.best_level = history.start + history.noise() if math.isnan(best.level) else best.level
         tolerance = max(history.margin(latest.level) / 4, history.noise() / 2)
         if not self.now.is_game and latest.level > self.now.best_level + tolerance:
             return False

@@ -135,6 +135,8 @@ class Supervisor:
             history.add_nonfinite()
         elif math.isfinite(loss) and (loss or step.raw_norm()):  # unless it is switched off
             history.add(loss, step.is_one_of_several)
+            if history.is_in_known_streak:
+                self.rule.note_odd_step(loss - history.level, compat.logger_step(step.trainer))
 
     def go_on(self, steps: list[StepRecord]) -> None:
         """After a step without a winner."""
