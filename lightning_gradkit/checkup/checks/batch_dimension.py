@@ -66,10 +66,13 @@ class BatchDimension(Check):
     def begin_trace(self, batch: Any) -> None:
         tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim]
         loader = self.run.trainer.train_dataloader
-        is_loader = isinstance(loader, DataLoader)
-        self._is_shuffled = is_loader and isinstance(loader.sampler, RandomSampler | WeightedRandomSampler)
-        self._size = (loader.batch_size or 0) if is_loader else 0
-        is_stacked = self._size and loader.collate_fn is default_collate and self._arrives_unchanged()
+        self._is_shuffled = False
+        self._size = 0
+        is_stacked = False
+        if isinstance(loader, DataLoader):
+            self._is_shuffled = isinstance(loader.sampler, RandomSampler | WeightedRandomSampler)
+            self._size = loader.batch_size or 0
+            is_stacked = self._size > 0 and loader.collate_fn is default_collate and self._arrives_unchanged()
         self._traces += 1
         if is_stacked and tensors:
             self._size = len(tensors[0])  # an epoch's last batch is shorter

@@ -90,7 +90,7 @@ class Broadcast(Check):
             self._follow(call, operands, spreads)
         elif call.name in _ADD_AXES and result.ndim > operands[0].ndim:
             self._given_an_axis[result] = True
-        elif call.name in _SUMS and len(operands) == 2 and _are_paired_outputs(*operands, result):
+        elif call.name in _SUMS and len(operands) == 2 and _are_paired_outputs(operands[0], operands[1], result):
             self._pairs_outputs = True
         elif call.name in _SUMS | _PRODUCTS and len(operands) == 2 and _mismatch(*operands):
             if not self._is_deliberate(*operands):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from ...engine.framework import pl
 from ..check import Check, Find
 from ..run import Run
 from ..samples import is_plain, leaves, pick, to_numpy
@@ -58,7 +57,7 @@ class RepeatedBatches(Check):
         return loaders[0] if len(loaders) == 1 and isinstance(loaders[0], DataLoader) else None
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        if (self.run.looks > 1 and self._first) or self.run.trainer.overfit_batches:
+        if (self.run.looks > 1 and self._first) or getattr(self.run.trainer, "overfit_batches", False):
             return
         if self.run.trainer.world_size > 1 and len(self._first) < _BATCHES:
             self._first.append(_fingerprint(batch))
@@ -80,9 +79,8 @@ class RepeatedBatches(Check):
 
     def share(self) -> Any:
         strategy = self.run.trainer.strategy
-        is_data_parallel = isinstance(strategy, pl.strategies.ParallelStrategy)
         # The ranks of one tensor-parallel group must get the same data, and have the same place here.
-        place = (strategy.distributed_sampler_kwargs or {}).get("rank") if is_data_parallel else None
+        place = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("rank")
         return (place, self._first) if self.run.steps <= 2 * _BATCHES else None
 
     def compare(self, shares: list[Any]) -> None:
