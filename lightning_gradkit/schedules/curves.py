@@ -63,5 +63,6 @@ def _cycle_progress(position: float, length: float, growth: float) -> float:
     if growth == 1:
         return position % length / length
     while position >= length:  # logarithms would misplace a restart by rounding
-        position, length = position - length, length * growth
+        position -= length
+        length *= growth
     return position / length
