@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+from tqdm import tqdm
+
 from .checkup.callback import Checkup
 from .engine import compat
 from .engine.callback import KitCallback
@@ -91,7 +93,7 @@ class Summary(KitCallback):
         if not trainer.is_global_zero or not self._has_trained:
             return
         try:
-            print("\n  ".join(filter(None, self._lines(trainer, exception))), flush=True)
+            _print_below_the_bar(trainer, "\n  ".join(filter(None, self._lines(trainer, exception))))
         except Exception as error:  # noqa: BLE001 - a console that lacks a letter must not fail a finished run
             warnings.warn(f"The kit's summary could not be printed. {error!r}", stacklevel=2)
 
@@ -158,3 +160,12 @@ class Summary(KitCallback):
             return f"Findings: {found}. The report says what to change."
         who = ["checkup"] * bool(members_of(trainer, Checkup)) + ["diagnosis"] * is_diagnosed
         return f"The {' and the '.join(who)} found nothing." if who else ""
+
+
+def _print_below_the_bar(trainer: pl.Trainer, text: str) -> None:
+    """While Rich's bar runs it takes all output. It would wrap the command, and in Jupyter repeat it without end."""
+    bar = trainer.progress_bar_callback
+    if isinstance(bar, pl.callbacks.RichProgressBar) and bar.progress is not None:
+        bar.progress.stop()
+    with tqdm.external_write_mode(nolock=True):
+        print(text, flush=True)

@@ -4,7 +4,7 @@ import math
 import sys
 
 import pytest
-from lightning.pytorch.callbacks import Callback, TQDMProgressBar
+from lightning.pytorch.callbacks import Callback, RichProgressBar, TQDMProgressBar
 
 import lightning_gradkit as gk
 from lightning_gradkit import summary
@@ -91,3 +91,11 @@ def test_it_counts_the_step_that_was_just_done_and_says_where_a_later_fit_began(
         trainer.fit(model, loader([batch()] * 3))
     output = capsys.readouterr().out
     assert "failed at step 5" in output and "Since step 3, the kit met no bad step." in output
+
+
+def test_richs_bar_does_not_break_the_command_into_lines(capsys, request):
+    request.addfinalizer(pytest.importorskip("rich").reconfigure)
+    bar = RichProgressBar(console_kwargs={"force_terminal": True, "width": 40})
+    recorder = gk.RunRecorder("out")
+    make_trainer(gk.GradKit(), recorder, bar, enable_progress_bar=True).fit(Scripted(), loader([batch()]))
+    assert f"  Report: python -m lightning_gradkit report {recorder.folder}\n" in capsys.readouterr().out
