@@ -40,9 +40,12 @@ class StaleGradients(Check):
 
     def _surviving(self, index: int) -> dict[str, Tensor]:
         parameters = self.run.parts.parameters
-        pairs = [(name, reference()) for name, reference in self._applied.get(index, {}).items()]
-        alive = {name: gradient for name, gradient in pairs if gradient is not None}
-        return {name: gradient for name, gradient in alive.items() if parameters[name].grad is gradient}
+        surviving = {}
+        for name, reference in self._applied.get(index, {}).items():
+            gradient = reference()
+            if parameters[name].grad is gradient and gradient is not None:
+                surviving[name] = gradient
+        return surviving
 
     def on_call(self, call: Call) -> None:
         if call.name == "backward":  # Lightning knows of none but manual_backward's
