@@ -19,7 +19,8 @@ def local_gradients(parameters: Sequence[Tensor], writable: bool = True) -> tupl
 
     To be ``writable``, a sparse gradient is replaced by its coalesced form, which changes an update's rounding.
     """
-    positions, gradients = [], []
+    positions = []
+    gradients = []
     for position, parameter in enumerate(parameters):
         gradient = parameter.grad
         if gradient is not None:
@@ -32,7 +33,8 @@ def local_gradients(parameters: Sequence[Tensor], writable: bool = True) -> tupl
 def _entries(parameter: Any, gradient: Any, writable: bool) -> Tensor:
     if compat.is_dtensor(gradient):
         if gradient.placements != parameter.placements:  # partial sums, as under sequence parallelism
-            gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
+            gradient = gradient.redistribute(placements=parameter.placements)
+            parameter.grad = gradient
         entries: Any = compat.local_shard(gradient)
         return entries.wait() if hasattr(entries, "wait") else entries
     if gradient.is_sparse:  # repeated indices must be added up before they are squared

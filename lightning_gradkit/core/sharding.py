@@ -134,7 +134,8 @@ class Layout:
         present = self._all_present
         extras = self._no_extras if extras is None else extras
         if self.spread or len(positions) < len(self.names):
-            slots, size = [self.slots[position] for position in positions], len(self.names)
+            slots = [self.slots[position] for position in positions]
+            size = len(self.names)
             norms = {p: scatter(values, slots, size) for p, values in norms.items()}
             present = scatter(present[: len(slots)], slots, size)
         return self._across_ranks(norms, present, extras) if self.spread else Norms(norms, present, extras)

@@ -45,7 +45,8 @@ class Window:
         return {"totals": to_host(self._totals)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting, self._totals = [], state["totals"]
+        self._waiting = []
+        self._totals = state["totals"]
 
     def add_rows(self, values: Tensor) -> None:
         """Add several values at once, stacked along dimension 0."""
@@ -77,5 +78,6 @@ class Window:
 
     def _fold(self) -> None:
         if self._waiting:
-            values, self._waiting = torch.stack(self._waiting), []
+            values = torch.stack(self._waiting)
+            self._waiting = []
             self.add_rows(values)
