@@ -91,7 +91,8 @@ class Comparison:
         print("3. Through the same faults, with GradKit(clip=1.0, recover=True):\n")
         logging.getLogger("lightning_gradkit").addHandler(logging.StreamHandler(sys.stdout))
         logger = pl.loggers.CSVLogger(self.output, name="")
-        kit = self._train(True, gk.GradKit(clip=1.0, recover=True, name="demo"), logger=logger)
+        speed = gk.SpeedMonitor(warmup_steps=0)  # prints nothing, so that each line here is about a fault
+        kit = self._train(True, gk.GradKit(clip=1.0, recover=True, name="demo"), speed, logger=logger)
         self._print_costs(clean, stock, kit)
         self._write_report(logger.log_dir)
 
