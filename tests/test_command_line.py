@@ -20,7 +20,7 @@ def test_the_demo_survives_what_stock_lightning_does_not(tmp_path):
     assert math.isnan(stock)
     assert kit < 3.5  # an untrained model has 5.5
     assert "The weights had gone bad" in output
-    assert output.count("gradkit, step") <= 4  # one message a fault
+    assert output.count("gradkit, step") <= 5  # one a fault, and so early the checkup names the rate too
     assert "rollback" in (tmp_path / "demo_output" / "report.html").read_text()
 
 
