@@ -76,6 +76,12 @@ def checksums(tensors: Mapping[str, Any]) -> dict[str, int]:
     return {name: zlib.crc32(values) for name, values in Sample(tensors).values().items()}
 
 
+def in_float32(values: bytes) -> bytes:
+    """A result of ``Sample.values``, rounded."""
+    with np.errstate(over="ignore"):
+        return np.frombuffer(values).astype(np.float32).astype(np.float64).tobytes()
+
+
 def distance(first: bytes, second: bytes) -> float:
     """Between two results of ``Sample.values``."""
     if len(first) != len(second):

@@ -9,7 +9,7 @@ from ..core.compat import local_shard
 from ..core.optimizers import parameters_of
 from ..engine.framework import pl
 from . import training_state
-from .fingerprint import Sample, is_readable
+from .fingerprint import Sample, in_float32, is_readable
 from .others import foreign_callbacks
 from .reachable import search
 from .stages import TRAINED, Point
@@ -74,7 +74,8 @@ class WeightWatch:
         """What hooks have done to the weights since the last update, and whether it was meant to last."""
         trained = self._trained.values()
         names = [name for name in trained if len(values.get(name, b"")) == len(trained[name])]
-        names = [name for name in names if values[name] != trained[name]]
+        # In ``64-true``, weights come back rounded from a swap with Lightning's average, and stay so.
+        names = [name for name in names if values[name] not in (trained[name], in_float32(trained[name]))]
         if not names:
             return None
         name = max(names, key=lambda name: len(trained[name]))
