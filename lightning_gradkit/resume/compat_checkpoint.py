@@ -9,6 +9,7 @@ from torch.distributed import distributed_c10d
 from torch.utils.data import _utils as loader_utils
 
 from ..core.requirements import require
+from ..engine.compat import is_spawned
 from ..engine.framework import pl
 from ..engine.patches import shadow, wrap
 
@@ -102,8 +103,7 @@ def termination(trainer: Any) -> SystemExit:
     trainer._signal_connector.received_sigterm = True
     exception = pl.utilities.exceptions.SIGTERMException
     # The parent of ddp_spawn would wait for ever for the result of ranks that exit with 0.
-    has_waiting_parent = type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
-    return exception(_EXIT_CODE_OF_SIGTERM) if has_waiting_parent else exception()
+    return exception(_EXIT_CODE_OF_SIGTERM) if is_spawned(trainer) else exception()
 
 
 def writes_shards(trainer: pl.Trainer) -> bool:

@@ -354,11 +354,11 @@ def test_another_save_to_s3_during_a_background_upload(s3):  # noqa: F811
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch_idx == 2:
                 assert uploading.wait(30)
-                trainer.save_checkpoint("s3://bucket/other.ckpt", weights_only=False)
+                trainer.save_checkpoint("s3://both/other.ckpt", weights_only=False)
                 other_is_saved.set()
 
-    s3.mkdir("bucket")
+    s3.mkdir("both")
     type(s3).clear_instance_cache()  # an instance keeps the methods that it was made with
     with patch.object(type(s3), "_pipe_file", slow_upload):
-        part(SavesMeanwhile(), dirpath="s3://bucket", background=True, max_steps=3)
-    assert s3.ls("bucket", refresh=True) == ["bucket/iter_2.ckpt", "bucket/iter_3.ckpt", "bucket/other.ckpt"]
+        part(SavesMeanwhile(), dirpath="s3://both", background=True, max_steps=3)
+    assert s3.ls("both", refresh=True) == ["both/iter_2.ckpt", "both/iter_3.ckpt", "both/other.ckpt"]
