@@ -146,6 +146,7 @@ class Rollback(Guard):
         self._count += 1
         finding = messages.finding(win, rate)
         if is_burst:
+            rule.blame_data(now)
             self.flag(step, "rollback", f"{finding} {messages.after_burst(to_step)}", None, to_step=to_step)
         elif has_no_retry and (to_step == self._pacing.record.last_to_step or not self.max_retries):
             self._give_up(step, finding, to_step)

@@ -58,7 +58,7 @@ class Progress:
     # By how much odd data raised the loss:
     odd_rise: float = 0.0  # in its latest stretch
     earlier_rises: list[float] = field(default_factory=list)  # in the two highest stretches before that
-    known_rise: float = 0.0  # in a stretch that came shortly before, or in two at any time
+    known_rise: float = 0.0  # in both of those, or without limit if the last one was recent
     declines: int = 0
     best_level: float = math.inf  # the lowest of all that were the best, so that tolerances do not add up
 
@@ -158,8 +158,10 @@ class Rule:
     def _note_odd_data(self, snapshot: Snapshot, loss: float, history: LossHistory, step: int) -> bool:
         if not history.is_odd(loss, snapshot.level, snapshot.noise):
             return False
-        if math.isfinite(loss) and (history.jumps or self.now.suspicious_steps >= ROUNDS or self.now.changed_steps):
+        has_lasted = self.now.suspicious_steps >= ROUNDS or self.now.changed_steps
+        if math.isfinite(loss) and has_lasted:
             snapshot.odd_loss = loss if snapshot.odd_loss is None else max(loss, snapshot.odd_loss)
+        if math.isfinite(loss) and (has_lasted or history.jumps):
             self.note_odd_step(loss - history.level_of(snapshot.level), step)
         return True
 
@@ -169,10 +171,14 @@ class Rule:
         gap = step - now.last_odd_step
         if gap > self.patience and not now.changed_steps:
             now.earlier_rises = sorted([0.0, *now.earlier_rises, now.odd_rise])[-2:]
-            now.known_rise = max(now.earlier_rises[0], now.odd_rise if gap < _RECURS_WITHIN else 0.0)
+            now.known_rise = math.inf if now.odd_rise and gap < _RECURS_WITHIN else now.earlier_rises[0]
             now.odd_rise = 0.0
         now.odd_rise = max(now.odd_rise, rise)
         now.last_odd_step = step
+
+    def blame_data(self, step: int) -> None:
+        """A burst has been undone. However soon odd data follows, it has returned."""
+        self.now.last_odd_step = step - self.patience
 
     def blame_weights(self, is_decline: bool) -> None:
         """They have been restored, and the high losses were no sign of odd data."""
