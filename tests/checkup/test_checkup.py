@@ -328,3 +328,19 @@ def on_uneven_shards():
 
 def test_uneven_shards_neither_hang_nor_look_like_a_bug(two_ranks):
     assert two_ranks.run(on_uneven_shards) == [(True, [], {})] * 2
+
+
+def test_one_odd_batch_is_no_evidence_against_the_rate():
+    class OddBatchThenHighRate(Classifier):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 8:
+                self.trainer.optimizers[0].param_groups[0]["lr"] = 0.5
+            return super().training_step(batch, batch_idx) + 1e6 * (self.global_step == 3)
+
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, WIDTH))  # no unit can die
+
+    train(OddBatchThenHighRate, checkup := gk.Checkup())
+    (message,) = [finding["message"] for finding in checkup.findings if finding["check"] == "rate_too_high"]
+    assert "1e+06" not in message

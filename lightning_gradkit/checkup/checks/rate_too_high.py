@@ -6,6 +6,7 @@ they count only together with damage.
 
 import math
 import statistics
+from itertools import pairwise
 
 from torch.optim import LBFGS
 
@@ -57,11 +58,16 @@ class RateTooHigh(Check):
 
     def _overshoot(self, peak: float) -> str | None:
         losses = [loss for loss in self.run.losses.values() if math.isfinite(loss)]
-        if peak <= _LARGE_UPDATE or not losses or min(losses) <= 0 or max(losses) <= _OVERSHOOT * losses[0]:
+        if peak <= _LARGE_UPDATE or not losses or min(losses) <= 0:
+            return None
+        # Damage lasts. A high loss after which all is well again was an odd batch.
+        lasting = [loss for loss, following in pairwise(self.run.losses.values()) if not following <= losses[0]]
+        highest = max(filter(math.isfinite, lasting), default=0.0)
+        if highest <= _OVERSHOOT * losses[0]:
             return None
         has_overflowed = not any(map(math.isfinite, list(self.run.losses.values())[-_RECENT:]))
         if has_overflowed or self.run.weight_growth() > (_WEIGHTS_SWELL if peak > _HUGE_UPDATE else _WEIGHTS_BURST):
-            return f"the loss rose from {losses[0]:.3g} to {max(losses):.3g}"
+            return f"the loss rose from {losses[0]:.3g} to {highest:.3g}"
         return None
 
     def _swelling(self, peak: float) -> str | None:
