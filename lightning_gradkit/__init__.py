@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import old_paths as _old_paths  # noqa: F401  # lets the pickles of earlier releases load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so importing the kit costs nothing and picks neither of Lightning's two packages.
 _MODULES = {
