@@ -167,8 +167,8 @@ class UpdateLimit(GradientCallback):
         scale = min(self._rate_limiter.scale(trainer, index) for index in step.optimizer_indices)
         finding = f"{step.message_prefix}{what} the weights by {ratio:.1%} of their size."
         progress.episode = (progress.episode or {"first": now, "finding": finding}) | {"last": now, "rate": rate}
-        details = {"optimizer": step.optimizer_index, "lr": rate, "lr_scale": scale, "update_ratio": ratio}
-        self.report(trainer, "lr_change", f"{finding} {_advice(rate)}", quiet=True, **details)
+        details: dict[str, Any] = {"optimizer": step.optimizer_index, "lr": rate, "lr_scale": scale}
+        self.report(trainer, "lr_change", f"{finding} {_advice(rate)}", quiet=True, update_ratio=ratio, **details)
 
     def _print_episode(self, trainer: pl.Trainer, progress: _Progress) -> None:
         episode = progress.episode

@@ -85,7 +85,8 @@ class Prober:
             raise TypeError("a step that takes dataloader_iter would use up a batch")
         current = state.set_aside()
         losses = []
-        for weights in ({}, *(snapshot.weights for snapshot in snapshots)):
+        candidates: list[Any] = [{}, *(snapshot.weights for snapshot in snapshots)]
+        for weights in candidates:
             # The attributes return first, so that the weights are written into the modules' own buffers.
             with state.trying(weights, current, everything), without_traces(state.trainer):
                 losses.append(probe_loss(state.trainer, strategy_step, arguments, index))
