@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from .model import CONTEXT
 
-MIN_BYTES, MAX_BYTES = 2_000, 100_000_000
+MIN_BYTES = 2_000
+MAX_BYTES = 100_000_000
 
 
 def read_text(path: str | Path | None = None) -> Tensor:
@@ -39,8 +40,12 @@ class Batches(Dataset[tuple[Tensor, Tensor]]):
         weights: Mapping[int, float] | None = None,
         garbage: Collection[int] = (),
     ) -> None:
-        self.text, self.count, self.batch_size, self.seed = text, count, batch_size, seed
-        self.weights, self.garbage = weights or {}, garbage
+        self.text = text
+        self.count = count
+        self.batch_size = batch_size
+        self.seed = seed
+        self.weights = weights or {}
+        self.garbage = garbage
 
     def __len__(self) -> int:
         return self.count

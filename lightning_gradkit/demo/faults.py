@@ -12,7 +12,8 @@ class FaultyTransformer(ByteTransformer):
 
     def __init__(self, steps: Collection[int] = (), factor: float = 100.0) -> None:
         super().__init__()
-        self.steps, self.factor = steps, factor
+        self.steps = steps
+        self.factor = factor
 
     def configure_optimizers(self) -> dict:  # type: ignore[override]
         optimizer = super().configure_optimizers()

@@ -36,8 +36,12 @@ class RecordUploader:
         seconds: float,
         temporary: bool,
     ) -> None:
-        self._folders, self._url, self._options = folders, url, storage_options
-        self._rank, self._seconds, self._temporary = rank, seconds, temporary
+        self._folders = folders
+        self._url = url
+        self._options = storage_options
+        self._rank = rank
+        self._seconds = seconds
+        self._temporary = temporary
         self._sizes_there: dict[str, int] | None = None
         self._complete = False
         self._closing = threading.Event()

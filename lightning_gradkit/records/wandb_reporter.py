@@ -28,7 +28,8 @@ _SUMMARIES = {
 }
 _INCIDENT_COLUMNS = ["step", "epoch", "batch_idx", "rank", "kind", "message", "details"]
 _TABLE_ROWS = 500
-_ALERT_TITLE_LENGTH, _ALERT_TEXT_LENGTH = 64, 4000  # W&B refuses longer ones
+_ALERT_TITLE_LENGTH = 64  # W&B refuses longer titles and texts
+_ALERT_TEXT_LENGTH = 4000
 
 
 class WandbReporter(KitCallback):

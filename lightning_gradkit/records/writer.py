@@ -22,7 +22,8 @@ class RecordWriter:
 
     def __init__(self, folder: str, header: Mapping[str, Any]) -> None:
         self.folder = folder
-        self._attempt, self._rank = header["attempt"], header["rank"]
+        self._attempt = header["attempt"]
+        self._rank = header["rank"]
         self._header = record.encode({"type": "header", "format": record.FORMAT, "version": record.VERSION, **header})
         self._backlog: deque[bytes] = deque(maxlen=_BACKLOG_LINES)
         self._lock = threading.Lock()
@@ -41,7 +42,8 @@ class RecordWriter:
     def _append(self, line: bytes) -> None:
         path = os.path.join(self.folder, record.part_name(self._attempt, self._rank, self._part))
         if self._size >= _PART_BYTES or (self._size and not os.path.exists(path)):
-            self._part, self._size = self._part + 1, 0
+            self._part += 1
+            self._size = 0
             return self._append(line)
         if not self._size:
             os.makedirs(self.folder, exist_ok=True)

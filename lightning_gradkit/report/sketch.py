@@ -54,7 +54,8 @@ def chart(title: str, traces: Mapping[str, Trace], steps: tuple[int, int], episo
     """A titled chart over ``steps``, with each trace's latest value in its legend."""
     series = [trace.points() for trace in traces.values()]
     scale = _Scale([value for points in series for _, value in points])
-    first, last = steps[0], max(steps[1], steps[0] + 1)
+    first = steps[0]
+    last = max(steps[1], steps[0] + 1)
 
     def x(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first)
