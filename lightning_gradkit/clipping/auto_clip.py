@@ -45,4 +45,13 @@ class AutoClip(AdaptiveClipper):
         norm = measured.total()
         history = torch.cat([state["history"][1:], norm[None]])
         history = history.where(history > 0, math.nan)  # version 0.1 also kept zeros
-        return clip_factor(norm, history.nanquantile(self.percentile / 100)), {"history": history}
+        return clip_factor(norm, _quantile(history, self.percentile / 100)), {"history": history}
+
+
+def _quantile(values: Tensor, share: float) -> Tensor:
+    """``nanquantile`` in the values' own dtype. That of torch 2.16 takes float64, which a device may lack."""
+    last = (~values.isnan()).sum().sub(1).clamp_min(0)
+    place = last.to(values.dtype) * share
+    neighbours = torch.stack([place.floor(), place.ceil()]).long()
+    below, above = values.sort().values.index_select(0, neighbours)  # NaN sorts last
+    return below.lerp(above, place.frac())
