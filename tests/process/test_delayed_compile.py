@@ -123,6 +123,7 @@ def test_a_target_built_in_configure_model():
 
 
 @pytest.mark.parametrize("target", ["head", "head.forward"])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_left_alone(target):
     model = Model()
     model.head, backend = torch.jit.script(model.head), Backend(model)
