@@ -1,6 +1,7 @@
 """Every access to a private part of torch that the gradient maths makes, each with its reason."""
 
 import sys
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -119,5 +120,8 @@ def runs_hook_before_step(optimizer: Any) -> bool:
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    """Wrappers that skip ``Optimizer.__init__`` inherit ``register_step_pre_hook``, and it raises on them."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+    """Wrappers that skip ``Optimizer.__init__`` inherit ``register_step_pre_hook``, and it raises on them.
+
+    It also raises on those that keep their hooks in a plain dict, which takes no weak reference.
+    """
+    return isinstance(getattr(optimizer, "_optimizer_step_pre_hooks", None), OrderedDict)

@@ -74,7 +74,10 @@ def _takes_hooks(module: nn.Module) -> bool:
 
 
 def _first_tensor(module: nn.Module) -> Tensor | None:
-    return next((t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()), None)
+    for tensor in chain(module.parameters(), module.buffers()):  # torch 2.4 cannot compile next() with a default
+        if tensor.is_floating_point():
+            return tensor
+    return None
 
 
 class _Border:

@@ -62,7 +62,7 @@ def two_cards(monkeypatch):
         "nvmlDeviceGetClockInfo": unsupported,
     }
     for name, function in driver.items():
-        monkeypatch.setattr(pynvml, name, function)
+        monkeypatch.setattr(pynvml, name, function, raising=name != "nvmlDeviceGetTemperatureV")  # it came late
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="bb"))
     return calls
 

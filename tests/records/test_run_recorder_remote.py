@@ -7,6 +7,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from moto.backends import get_backend
 from moto.server import ThreadedMotoServer
 
 from lightning_gradkit import Heartbeat, RunRecorder, load_run
@@ -35,6 +36,7 @@ def s3(monkeypatch):
     yield fsspec.filesystem("s3")
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     server.stop()
+    get_backend("s3").reset()  # the buckets outlive their server
 
 
 @pytest.fixture
