@@ -19,6 +19,7 @@ import lightning_gradkit as gk
 
 WIDTH, VOCABULARY, CONTEXT = 768, 50257, 1024
 PAUSE = 0.02  # a batch that leaves the host idle, as one on a GPU does
+DELETING = 2.0  # the older file's name goes at once, but the thread frees its blocks for a while after
 
 
 def gpt2_shapes(layers):
@@ -55,8 +56,10 @@ class State(L.LightningModule):
     def train_until_written(self):
         """What the writing thread costs these batches, by holding the interpreter."""
         lost = 0.0
-        while self.is_writing():
-            started = time.perf_counter()
+        written = time.perf_counter()
+        while (started := time.perf_counter()) < written + DELETING:
+            if self.is_writing():
+                written = started
             time.sleep(PAUSE)
             lost += time.perf_counter() - started - PAUSE
         return lost
@@ -104,7 +107,7 @@ def main():
     for name, make_callback in ways.items():
         (first, *later), delays = measure(model, args, make_callback, "background" in name)
         stall, delay = statistics.median(later), statistics.median(delays)
-        stock = stock or stall
+        stock = stock or stall + delay
         print(f"| {name} | {first:.2f} | {stall:.2f} | {delay:.2f} | {(stall + delay) / stock:.3f} |", flush=True)
 
 

@@ -102,16 +102,21 @@ class Write:
             raise
         self._failed_somewhere = on_any_rank(self.trainer, self._error is not None)
 
-    def store(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def store(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None, *, in_thread: bool = False
+    ) -> None:
         filesystem, draft = open_filesystem(self._draft)
         if self._is_stock:
             filesystem.makedirs(os.path.dirname(draft), exist_ok=True)
-        if self._is_stock and not _suits_lightnings_writer(filesystem, draft):
+        if not self._is_stock or _suits_lightnings_writer(filesystem, draft, in_thread):
+            self._plugin_save(checkpoint, path, storage_options=storage_options)
+        elif self._local:
+            with open(draft, "wb") as file:
+                torch.save(checkpoint, file)
+        else:
             content = io.BytesIO()
             torch.save(checkpoint, content)
             filesystem.pipe_file(draft, content.getvalue())
-        else:
-            self._plugin_save(checkpoint, path, storage_options=storage_options)
 
     def attempt(self, work: Callable[[], Any], checkpoint: dict[str, Any] | None = None) -> None:
         """Keep an error of ``work`` for ``conclude``, where all ranks learn of it."""
@@ -168,10 +173,12 @@ class Write:
                 filesystem.rm(draft, recursive=True)
 
 
-def _suits_lightnings_writer(filesystem: AbstractFileSystem, path: str) -> bool:
-    """It writes in an fsspec transaction, by way of the temporary folder."""
+def _suits_lightnings_writer(filesystem: AbstractFileSystem, path: str, in_thread: bool) -> bool:
+    """It writes into memory first, and then in an fsspec transaction, by way of the temporary folder."""
     if not isinstance(filesystem, LocalFileSystem):
         return not filesystem.async_impl  # all threads share such a bucket's transaction, and would end each other's
+    if in_thread:  # filling that memory holds the interpreter, and so the training thread
+        return False
     if "::" in path:  # it would write to the part before that
         return False
     # On another disk the file may not fit, is written twice, and with older fsspec stays if the second write fails.

@@ -17,8 +17,8 @@ from .staging import Staging
 class Background:
     """One thread, for one save at a time.
 
-    A single file is written by the Trainer's plugin. Lightning's AsyncCheckpointIO would clone it on the device, queue
-    without a limit, and not say when it is there. Shards are written by torch's ``async_save``.
+    Lightning's AsyncCheckpointIO would clone a single file on the device, queue without a limit, and not say when it
+    is there. Shards are written by torch's ``async_save``.
     """
 
     def __init__(self, trainer: pl.Trainer, undo: ExitStack) -> None:
@@ -37,7 +37,7 @@ class Background:
 
             def store() -> None:
                 copied = assemble()
-                write.attempt(lambda: write.store(copied, *args, **kwargs), copied)
+                write.attempt(lambda: write.store(copied, *args, in_thread=True, **kwargs), copied)
 
             put_off.append(store)
 

@@ -50,15 +50,15 @@ class SlowDisk(pl.Callback):
 
     def __init__(self, monkeypatch):
         self.gate, self.steps, self.most_at_once, self.in_flight = threading.Event(), [], 0, 0
-        self.write = torch_io._atomic_save
-        monkeypatch.setattr(torch_io, "_atomic_save", self.write_late)
+        self.write = torch.save
+        monkeypatch.setattr(torch, "save", self.write_late)
 
-    def write_late(self, checkpoint, path):
+    def write_late(self, checkpoint, file):
         self.in_flight += 1
         self.most_at_once = max(self.most_at_once, self.in_flight)
         self.gate.clear()
         self.steps.append((checkpoint["global_step"], self.gate.wait(0.3), threading.current_thread().name))
-        self.write(checkpoint, path)
+        self.write(checkpoint, file)
         self.in_flight -= 1
 
     def on_train_batch_end(self, trainer, *args):
@@ -136,15 +136,15 @@ def test_background_saves_on_ranks(two_ranks, layout):
 
 
 def fill_the_disk(monkeypatch, steps):
-    write = torch_io._atomic_save
+    write = torch.save
 
-    def write_half(checkpoint, path):
+    def write_half(checkpoint, file):
         if checkpoint["global_step"] not in steps:
-            return write(checkpoint, path)
-        Path(path).write_bytes(b"half")
+            return write(checkpoint, file)
+        Path(f"saved/iter_{checkpoint['global_step']}.ckpt.partial").write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(torch_io, "_atomic_save", write_half)
+    monkeypatch.setattr(torch, "save", write_half)
 
 
 @both_ways
@@ -154,6 +154,15 @@ def test_a_full_disk_leaves_nothing_behind_and_keeps_the_older_checkpoint(monkey
     assert saved() == names(2)
     assert result.trainer.checkpoint_callback.last_model_path.endswith("iter_2.ckpt")
     assert any("iter_4.ckpt failed, and training goes on" in text for text in result.warnings)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs the device that is always full")
+def test_a_real_full_disk_under_the_writing_thread_only_warns():
+    os.mkdir("saved")
+    os.symlink("/dev/full", "saved/iter_2.ckpt.partial")
+    result = part(background=True, max_steps=6)
+    assert saved() == names(4, 6)
+    assert any("iter_2.ckpt failed, and training goes on" in text for text in result.warnings)
 
 
 def test_a_temporary_folder_on_another_disk_is_not_needed():
