@@ -3,7 +3,7 @@
 import sys
 from operator import attrgetter
 
-TESTED_VERSIONS = "torch 2.4 to 2.13 and Lightning 2.4 to 2.6"
+TESTED_VERSIONS = "torch 2.4 to 2.16 and Lightning 2.4 to 2.6"
 
 
 def require(feature: str, owner: object, *names: str) -> None:
