@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from lightning.pytorch.callbacks import Callback, RichProgressBar, TQDMProgressBar
+from lightning_utilities.core.imports import RequirementCache
 
 import lightning_gradkit as gk
 from lightning_gradkit import summary
@@ -93,6 +94,7 @@ def test_it_counts_the_step_that_was_just_done_and_says_where_a_later_fit_began(
     assert "failed at step 5" in output and "Since step 3, the kit met no bad step." in output
 
 
+@pytest.mark.skipif(bool(RequirementCache("lightning<2.5")), reason="its own bar fails with today's rich")
 def test_richs_bar_does_not_break_the_command_into_lines(capsys, request):
     request.addfinalizer(pytest.importorskip("rich").reconfigure)
     bar = RichProgressBar(console_kwargs={"force_terminal": True, "width": 40})

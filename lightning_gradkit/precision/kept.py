@@ -129,7 +129,8 @@ class _Border:
         dtypes = [dtype for value in inputs for dtype in _floating_dtypes(value)]
         if not dtypes and self._witness is not None:
             dtypes = [self._witness.dtype]
-        return next((dtype for dtype in dtypes if dtype in HALF), None)
+        halves = [dtype for dtype in dtypes if dtype in HALF]
+        return halves[0] if halves else None
 
 
 def _floating_dtypes(value: Any) -> list[torch.dtype]:

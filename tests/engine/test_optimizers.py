@@ -12,6 +12,7 @@ from tests.support.trainers import fit, fp16_plugin
 
 pytorch_optimizer = pytest.importorskip("pytorch_optimizer")
 schedulefree = pytest.importorskip("schedulefree")
+IS_OLD = not hasattr(pytorch_optimizer, "FriendlySAM")  # the release that goes with torch 2.4
 
 
 def schedule_free(parameters):
@@ -21,6 +22,8 @@ def schedule_free(parameters):
 
 
 def eight_bits(parameters):
+    if not hasattr(torch, "int1"):
+        pytest.skip("torchao needs a newer torch")
     return pytest.importorskip("torchao.optim").AdamW8bit(parameters, 0.01)
 
 
@@ -49,6 +52,8 @@ def without_compiling(monkeypatch):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("kind", [Regression, Manual])
 def test_a_skipped_step_is_as_if_the_batch_had_never_come(name, kind):
+    if IS_OLD and (name == "orthograd" or (name, kind) == ("lookahead", Manual)):
+        pytest.skip("this pytorch_optimizer has no OrthoGrad, and its Lookahead fails in Lightning's own wrapper")
     batches = make_batches(7, {0: math.nan, 4: math.nan})
     stock = Regression(wide_net(), OPTIMIZERS[name])
     fit(stock, [batch for batch in batches if batch[2] == 1], gradient_clip_val=0.2)
@@ -104,6 +109,7 @@ def test_sam_with_a_closure(nan_in):
     assert len(incidents) == trainer.callback_metrics["grad/skipped"] == 1
 
 
+@pytest.mark.skipif(IS_OLD, reason="this pytorch_optimizer has no FriendlySAM")
 @pytest.mark.parametrize("bad", [0, 3])
 def test_a_sam_that_averages_its_first_gradients_does_not_keep_a_nan(bad):
     batches = make_batches()

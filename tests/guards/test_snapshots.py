@@ -53,6 +53,8 @@ class ScheduleFree(Regression):
 
 def build(name):
     if name == "8-bit":
+        if not hasattr(torch, "int1"):
+            pytest.skip("torchao needs a newer torch")
         kind = pytest.importorskip("torchao.optim").Adam8bit
         return Regression(nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3)), kind)
     if name == "schedule-free":

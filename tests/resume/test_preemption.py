@@ -172,7 +172,7 @@ def test_the_epoch_that_swa_adds_for_batch_norm_is_not_saved_and_holds_up_no_sig
     del model.seen[10:]
     check_resume(model, swa, **options)
     assert os.listdir("saved") == ["iter_10.ckpt"]
-    stored = torch.load("saved/iter_10.ckpt", weights_only=True)["state_dict"]
+    stored = torch.load("saved/iter_10.ckpt", weights_only=False)["state_dict"]  # torch 2.4's SWALR holds a method
     assert not torch.equal(stored["net.0.weight"], model.net[0].weight)  # the average
 
 
