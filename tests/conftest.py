@@ -37,6 +37,13 @@ def scratch_directory(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_leftover_settings(monkeypatch):
+    """Lightning's launchers leave their port behind, which may be taken by now. tqdm cuts its line to COLUMNS."""
+    for name in ("MASTER_PORT", "COLUMNS", "LINES"):
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture(scope="session")
 def two_ranks():
     with closing(Ranks(2)) as ranks:
