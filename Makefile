@@ -4,6 +4,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --python
+# uv installs no bytecode, so with this set each of the tests' many processes would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lower-bounds ecosystem install-check gpu-check browser-check
 
