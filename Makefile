@@ -7,13 +7,18 @@ INSTALL = $(BIN)/uv pip install --quiet --python
 # uv installs no bytecode, so with this set each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lower-bounds ecosystem install-check gpu-check browser-check
+.PHONY: demo test examples lint lower-bounds ecosystem install-check gpu-check browser-check
 
 demo: .venv/demo.done
 	$(BIN)/python -m lightning_gradkit demo $(ARGS)
 
+# Reordering would leave the files with few, long tests to the end, and one core idle.
 test: .venv/dev.done
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not long_example" $(ARGS)
+
+# The demo, and the notebooks after the quick start.
+examples: .venv/dev.done
+	$(BIN)/python -m pytest -q -n 2 -m long_example $(ARGS)
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from lightning_gradkit.__main__ import main
 RECORD = Path(__file__).parent / "samples" / "run_record_v1"
 
 
+@pytest.mark.long_example
 def test_the_demo_survives_what_stock_lightning_does_not(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_bytes(Path(re.__file__).read_bytes())
