@@ -9,6 +9,7 @@ import torch
 import lightning_gradkit as gk
 from tests.support.models import Manual, Regression, batch_loss, flat_weights, make_batches, make_net
 from tests.support.trainers import fit, fp16_plugin
+from tests.support.versions import torchao_optimizers
 
 pytorch_optimizer = pytest.importorskip("pytorch_optimizer")
 schedulefree = pytest.importorskip("schedulefree")
@@ -22,9 +23,7 @@ def schedule_free(parameters):
 
 
 def eight_bits(parameters):
-    if not hasattr(torch, "int1"):
-        pytest.skip("torchao needs a newer torch")
-    return pytest.importorskip("torchao.optim").AdamW8bit(parameters, 0.01)
+    return torchao_optimizers().AdamW8bit(parameters, 0.01)
 
 
 OPTIMIZERS = {

@@ -16,6 +16,7 @@ from tests.guards.test_rollback_rule import rollbacks
 from tests.support.faults import Ruin, States, adamw
 from tests.support.models import Manual, Regression, batch_loss, make_batches
 from tests.support.trainers import fit
+from tests.support.versions import torchao_optimizers
 
 
 def plain(value):
@@ -53,9 +54,7 @@ class ScheduleFree(Regression):
 
 def build(name):
     if name == "8-bit":
-        if not hasattr(torch, "int1"):
-            pytest.skip("torchao needs a newer torch")
-        kind = pytest.importorskip("torchao.optim").Adam8bit
+        kind = torchao_optimizers().Adam8bit
         return Regression(nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3)), kind)
     if name == "schedule-free":
         return ScheduleFree(optimizer=partial(pytest.importorskip("schedulefree").AdamWScheduleFree, lr=0.01))

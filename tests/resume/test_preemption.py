@@ -24,6 +24,7 @@ from tests.support.models import Regression, as_loader, flat_weights, make_batch
 from tests.support.ranks import Ranks, on_ranks
 from tests.support.resuming import Killed, Noisy, Samples, Validated, assert_same, run, shuffled
 from tests.support.trainers import make_trainer
+from tests.support.versions import SWA_LOADS_AS_WEIGHTS
 
 DDP = {"strategy_factory": partial(on_ranks, "ddp")}
 NEVER = 1000
@@ -172,7 +173,7 @@ def test_the_epoch_that_swa_adds_for_batch_norm_is_not_saved_and_holds_up_no_sig
     del model.seen[10:]
     check_resume(model, swa, **options)
     assert os.listdir("saved") == ["iter_10.ckpt"]
-    stored = torch.load("saved/iter_10.ckpt", weights_only=False)["state_dict"]  # torch 2.4's SWALR holds a method
+    stored = torch.load("saved/iter_10.ckpt", weights_only=SWA_LOADS_AS_WEIGHTS)["state_dict"]
     assert not torch.equal(stored["net.0.weight"], model.net[0].weight)  # the average
 
 

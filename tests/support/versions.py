@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from importlib import import_module
 
+import pytest
 import torch._functorch.config
 from lightning_utilities.core.imports import RequirementCache
 
@@ -20,6 +21,8 @@ __all__ = ["DTensor", "MixedPrecisionPolicy", "Replicate", "Shard", "distribute_
 
 # For `fit`, which takes the argument from Lightning 2.6 on.
 WEIGHTS_ONLY = {"weights_only": True} if RequirementCache("lightning>=2.6") else {}
+# Older SWA schedulers keep a bound method in their state.
+SWA_LOADS_AS_WEIGHTS = bool(RequirementCache("torch>=2.13"))
 # After a checkpoint from `on_train_batch_end`, Lightning 2.4 repeats that batch's index and the loggers' step.
 LIGHTNING_REPEATS_A_BATCH = not RequirementCache("lightning>=2.5")
 # A callback from Lightning's other package fails there before any of its hooks can explain.
@@ -73,3 +76,9 @@ def let_fsdp_run_on_cpu():
         collectives._get_gradient_divide_factors = lambda shards, replicas, _: factors(shards, replicas, torch.float16)
         copy = torch.split_with_sizes_copy  # only its CUDA kernel leaves the version counters alone
         torch.split_with_sizes_copy = lambda *args, dim, out: copy(*args, dim=dim, out=[each.data for each in out])
+
+
+def torchao_optimizers():
+    if not hasattr(torch, "int1"):
+        pytest.skip("torchao needs a newer torch")
+    return pytest.importorskip("torchao.optim")
