@@ -1,6 +1,7 @@
 """Copies and pickles a callback as a record of its settings and state, and nothing of the running fit.
 
-Writing comes first below, then reading.
+To read a record is to call the kit's constructor with the settings, load the state, and set the remaining attributes.
+To write one is therefore to build such a fresh callback, and keep those attributes that it does not get right.
 """
 
 import copy
@@ -8,10 +9,9 @@ import copyreg
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, cached_property, partial, wraps
+from functools import cache, cached_property, wraps
 from multiprocessing.context import get_spawning_popen
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any, TypedDict
 
 import torch
@@ -60,19 +60,20 @@ class Picklable:
         return self.state_dict()  # type: ignore[attr-defined]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """``protocol`` is None for a copy."""
-        if type(self).__reduce__ is not object.__reduce__:
+        """The two methods below pass None as ``protocol``, which tells a copy from a pickle."""
+        if type(self).__reduce__ is not object.__reduce__:  # a subclass has its own way
             return self.__reduce__()
         record = _record_of(self)
-        may_be_stored = protocol is not None and get_spawning_popen() is None
-        return copyreg.__newobj__, (type(self),), _without_logins(record) if may_be_stored else record  # type: ignore[attr-defined]
+        if protocol is not None and get_spawning_popen() is None:
+            record = _without_logins(record)
+        return copyreg.__newobj__, (type(self),), record  # type: ignore[attr-defined]
 
     def __copy__(self) -> Any:
         make, arguments, *records = self.__reduce_ex__(None)
         twin = make(*arguments)
         for record in records:
             for name, value in record.get("settings", {}).items():
-                if isinstance(value, Picklable):  # loading the state would reach into the original's
+                if isinstance(value, Picklable):  # if it were shared, the twin's fit would change the original's
                     record["settings"][name] = copy.copy(value)
             twin.__setstate__(record)
         return twin
@@ -85,12 +86,57 @@ class Picklable:
             twin.__setstate__(copy.deepcopy(record, memo))
         return twin
 
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(state)
+    def __setstate__(self, attributes: Any) -> None:
+        vars(self).update(attributes)
 
 
 def is_ours(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "lightning_gradkit"
+
+
+# Reading
+
+
+def _reading_records(set_state: SetState) -> SetState:
+    """Wrap a ``__setstate__``, the kit's or a user's, so that it gets ordinary attributes and never a record."""
+
+    @wraps(set_state)
+    def __setstate__(self: Any, stored: Any) -> None:
+        def rebuild_old(attributes: Fields, state: Fields, has_run: bool) -> None:
+            _rebuild(self, _make_record(_kit_class(self), attributes, state, has_run), set_state)
+
+        if isinstance(stored, dict) and "gradkit_pickle" in stored:
+            _rebuild(self, stored, set_state)  # type: ignore[arg-type]
+        elif old_pickles.helpers_in(stored):  # release 0.1.0 wrote no records
+            old_pickles.read(self, _kit_class(self).__name__, stored, rebuild_old)
+        else:  # a subclass calls super().__setstate__
+            set_state(self, stored)
+
+    __setstate__.reads_records = True  # type: ignore[attr-defined]
+    return __setstate__
+
+
+def _rebuild(callback: Any, record: _Record, set_state: SetState) -> None:
+    if record["gradkit_pickle"] > _VERSION:
+        raise ValueError(
+            f"This {type(callback).__name__} was pickled in version {record['gradkit_pickle']} of the format, and "
+            f"this release reads up to version {_VERSION}. Upgrade lightning-gradkit."
+        )
+    attributes = record["attributes"]
+    own_class = type(callback)
+    object.__setattr__(callback, "__class__", _kit_class(callback))  # so that no method of a subclass runs
+    try:
+        callback.__init__(**record["settings"])
+        if isinstance(attributes, dict):  # settings that were changed later, on which loading the state may depend
+            vars(callback).update({name: attributes[name] for name in vars(callback).keys() & attributes.keys()})
+        if record["state"]:
+            callback.load_state_dict(_lists_as_tensors(record["state"]))
+    finally:
+        object.__setattr__(callback, "__class__", own_class)
+    if record["has_run"]:
+        for member in _members_in(callback):
+            member._kit_has_run = True
+    set_state(callback, {**vars(callback), **attributes} if isinstance(attributes, dict) else attributes)
 
 
 def _kit_class(callback: Any) -> Any:
@@ -98,7 +144,8 @@ def _kit_class(callback: Any) -> Any:
     return next(each for each in type(callback).__mro__ if is_ours(each) and issubclass(each, Picklable))
 
 
-def _with_parts(callback: Any) -> list[Any]:
+def _members_in(callback: Any) -> list[Any]:
+    """The callback and those that it holds, if they join a coordinator."""
     held = [each for value in vars(callback).values() for each in (value if type(value) is list else [value])]
     return [each for each in [callback, *held] if isinstance(each, Picklable) and hasattr(each, "_kit_has_run")]
 
@@ -108,18 +155,20 @@ def _with_parts(callback: Any) -> list[Any]:
 
 def _record_of(callback: Any) -> _Record:
     kind = _kit_class(callback)
-    given = callback.__getstate__() if hasattr(callback, "__getstate__") else vars(callback)
-    attributes = {**_settings_in_class_body(kind, callback), **(given if isinstance(given, dict) else vars(callback))}
     state = _seen_as(kind, vars(callback)).kit_state_for_copy()
-    has_run = any(each._kit_has_run for each in _with_parts(callback))
-    record = _split(kind, attributes, _seen_as(kind, attributes), state, has_run)
-    if not isinstance(given, dict):
-        record["attributes"] = given
+    has_run = any(member._kit_has_run for member in _members_in(callback))
+    in_class_body = _settings_in_class_body(kind, type(callback))
+    chosen = callback.__getstate__() if hasattr(callback, "__getstate__") else vars(callback)
+    if isinstance(chosen, dict):
+        return _make_record(kind, in_class_body | chosen, state, has_run)
+    record = _make_record(kind, in_class_body | vars(callback), state, has_run)
+    record["attributes"] = chosen  # only the subclass's own __setstate__ can read it
     return record
 
 
-def _split(kind: Any, attributes: Fields, source: Any, state: Fields, has_run: bool) -> _Record:
-    """Sort the attributes into settings and the rest. ``source`` has the constructor's arguments as attributes."""
+def _make_record(kind: Any, attributes: Fields, state: Fields, has_run: bool) -> _Record:
+    """Sort the attributes into the constructor's arguments, those that follow from them, and the rest."""
+    source = _seen_as(kind, attributes)
     parameters = [each for each in _parameters(kind) if hasattr(source, each.name)]
     settings = {each.name: getattr(source, each.name) for each in parameters}
     refused = {}
@@ -133,17 +182,29 @@ def _split(kind: Any, attributes: Fields, source: Any, state: Fields, has_run: b
     return _Record(gradkit_pickle=_VERSION, settings=settings, state=state, attributes=rest, has_run=has_run)
 
 
+def _must_keep(fresh: Any, name: str, value: Any) -> bool:
+    """Whether a copy needs this attribute, beyond what the constructor gave ``fresh``."""
+    if name in vars(fresh):  # the kit's own: keep a public setting that was changed later
+        is_setting = (not name.startswith("_") or name == _BAR_SWITCH) and _is_plain(value)
+        return is_setting and not (_is_plain(vars(fresh)[name]) and vars(fresh)[name] == value)
+    if name in ("log", "log_dict"):  # Lightning puts the module's methods there
+        return not callable(value)
+    if hasattr(type(fresh), name):  # it covers a default of the class: keep it if it is a public one
+        return not (name.startswith("_") or isinstance(getattr(type(fresh), name), (cached_property, property)))
+    set_for_one_run = "_fs" if isinstance(fresh, pl.callbacks.ModelCheckpoint) else "kit_undo"
+    return name != set_for_one_run  # anything else is the user's
+
+
+def _settings_in_class_body(kind: type, subclass: type) -> Fields:
+    """A subclass may give them there, if its constructor does not call the kit's."""
+    given = {each.name: getattr(subclass, each.name) for each in _parameters(kind) if hasattr(subclass, each.name)}
+    return {name: value for name, value in given.items() if _is_plain(value) and value != getattr(kind, name, None)}
+
+
 @cache
 def _parameters(kind: type) -> list[inspect.Parameter]:
     parameters = inspect.signature(kind).parameters.values()
     return [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-
-
-def _settings_in_class_body(kind: type, callback: Any) -> Fields:
-    """A subclass may give them there, if its constructor does not call the kit's."""
-    subclass = type(callback)
-    given = {each.name: getattr(subclass, each.name) for each in _parameters(kind) if hasattr(subclass, each.name)}
-    return {name: value for name, value in given.items() if _is_plain(value) and value != getattr(kind, name, None)}
 
 
 def _seen_as(kind: Any, attributes: Fields) -> Any:
@@ -153,19 +214,9 @@ def _seen_as(kind: Any, attributes: Fields) -> Any:
     return view
 
 
-def _must_keep(fresh: Any, name: str, value: Any) -> bool:
-    """Whether a copy needs this attribute, beyond what the constructor gave ``fresh``."""
-    if name in vars(fresh):
-        is_setting = (not name.startswith("_") or name == _BAR_SWITCH) and _is_plain(value)
-        return is_setting and not (_is_plain(vars(fresh)[name]) and vars(fresh)[name] == value)
-    if name in ("log", "log_dict"):  # Lightning puts the module's there
-        return not callable(value)
-    if hasattr(type(fresh), name):
-        return not (name.startswith("_") or isinstance(getattr(type(fresh), name), (cached_property, property)))
-    return name != ("_fs" if isinstance(fresh, pl.callbacks.ModelCheckpoint) else "kit_undo")  # set for one run
-
-
 def _is_plain(value: Any) -> bool:
+    """Whether it is made of numbers, text and paths alone."""
+
     def children(each: Any) -> Any:
         if type(each) is dict:
             return enumerate([*each, *each.values()])
@@ -174,12 +225,23 @@ def _is_plain(value: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) for _, leaf in leaves(value, children=children))
 
 
+# What a record may not hold: tensors and logins
+
+
 def _tensor_as_list(leaf: Any) -> Any:
     """ddp_spawn would share a tensor through a file descriptor, which a temporary one closes before a rank starts."""
     if not isinstance(leaf, Tensor):
         return leaf
     dtype = str(leaf.dtype).removeprefix("torch.")
     return {_TENSOR_KEY: leaf.flatten().tolist(), "dtype": dtype, "shape": list(leaf.shape)}
+
+
+def _lists_as_tensors(state: Any) -> Any:
+    if isinstance(state, dict) and _TENSOR_KEY in state:
+        return torch.tensor(state[_TENSOR_KEY], dtype=getattr(torch, state["dtype"]), device="cpu").view(state["shape"])
+    if isinstance(state, dict):
+        return {key: _lists_as_tensors(value) for key, value in state.items()}
+    return type(state)(map(_lists_as_tensors, state)) if type(state) in (list, tuple) else state
 
 
 def _without_logins(value: Any, are_options: bool = False) -> Any:
@@ -198,68 +260,3 @@ def _without_logins(value: Any, are_options: bool = False) -> Any:
 def _is_secret_option(name: str, value: Any) -> bool:
     """By its name, or by its form, as Azure's ``connection_string`` is."""
     return is_secret(name, value) or (isinstance(value, str) and not is_url(value) and without_secrets(value) != value)
-
-
-# Reading
-
-
-def _reading_records(set_state: SetState) -> SetState:
-    """Rebuild the kit's part first, so that any ``__setstate__`` gets ordinary attributes."""
-
-    @wraps(set_state)
-    def __setstate__(self: Any, state: Any) -> None:
-        if isinstance(state, dict) and "gradkit_pickle" in state:
-            _rebuild(self, state, set_state)  # type: ignore[arg-type]
-        elif old_pickles.helpers_in(state):
-            _rebuild_first_release(self, state, set_state)
-        else:  # a subclass's call of super().__setstate__
-            set_state(self, state)
-
-    __setstate__.reads_records = True  # type: ignore[attr-defined]
-    return __setstate__
-
-
-def _rebuild(callback: Any, record: _Record, set_state: SetState) -> None:
-    if record["gradkit_pickle"] > _VERSION:
-        raise ValueError(
-            f"This {type(callback).__name__} was pickled in version {record['gradkit_pickle']} of the format, and "
-            f"this release reads up to version {_VERSION}. Upgrade lightning-gradkit."
-        )
-    attributes = record["attributes"]
-    own_class = type(callback)
-    object.__setattr__(callback, "__class__", _kit_class(callback))  # so that no method of a subclass runs
-    try:
-        callback.__init__(**record["settings"])
-        if isinstance(attributes, dict):  # the state may be read in the light of a setting, as it is now
-            vars(callback).update({name: attributes[name] for name in vars(callback).keys() & attributes.keys()})
-        if record["state"]:
-            callback.load_state_dict(_with_tensors(record["state"]))
-    finally:
-        object.__setattr__(callback, "__class__", own_class)
-    for each in _with_parts(callback) if record["has_run"] else ():
-        each._kit_has_run = True
-    set_state(callback, {**vars(callback), **attributes} if isinstance(attributes, dict) else attributes)
-
-
-def _with_tensors(state: Any) -> Any:
-    if isinstance(state, dict) and _TENSOR_KEY in state:
-        return torch.tensor(state[_TENSOR_KEY], dtype=getattr(torch, state["dtype"]), device="cpu").view(state["shape"])
-    if isinstance(state, dict):
-        return {key: _with_tensors(value) for key, value in state.items()}
-    return type(state)(map(_with_tensors, state)) if type(state) in (list, tuple) else state
-
-
-def _rebuild_first_release(callback: Any, state: Fields, set_state: SetState) -> None:
-    """Release 0.1.0 pickled all attributes, helper objects among them."""
-    for helper in old_pickles.helpers_in(state):
-        if not helper.is_filled:  # the pickle reached this callback from inside the helper
-            helper.when_filled.append(partial(_rebuild_first_release, callback, state, set_state))
-            return
-    kind = _kit_class(callback)
-    parts = old_pickles.read(kind.__name__, state)
-    if parts is None:
-        callback.__class__ = old_pickles.RetiredCallback
-        return
-    attributes, old_state = parts
-    record = _split(kind, attributes, SimpleNamespace(**attributes), old_state, state.get("_has_run", True))
-    _rebuild(callback, record, set_state)

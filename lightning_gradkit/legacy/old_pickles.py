@@ -5,6 +5,7 @@ It describes that release alone, and so does not change with the callbacks: thei
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,10 +102,24 @@ def helpers_in(state: Any) -> list[Shell]:
     return [value for value in values if isinstance(value, Shell)]
 
 
-def read(name: str, old: Fields) -> tuple[Fields, Fields] | None:
-    """The attributes, with each constructor argument under its name, and the state. None for a helper callback."""
-    if name not in _INTERNALS:
-        return None
+def read(callback: Any, name: str, old: Fields, rebuild: Callable[[Fields, Fields, bool], None]) -> None:
+    """Call ``rebuild`` with the attributes and the state in ``old``, and with whether the callback has run.
+
+    If pickle has reached the callback from inside one of its helpers, that is still empty, and the call waits for it.
+    """
+    if empty := [helper for helper in helpers_in(old) if not helper.is_filled]:
+        empty[0].when_filled.append(partial(read, callback, name, old, rebuild))
+    elif name not in _INTERNALS:  # it was itself a helper
+        callback.__class__ = RetiredCallback
+    else:
+        state = _STATES[name](old) if name in _STATES else {}
+        if "shared" in _INTERNALS[name].split() and name not in ("HoldSchedulers", "LRSchedule"):
+            state["gradient_tallies"] = {index: _tally(tally) for index, tally in old["shared"].tallies.items()}
+        rebuild(_attributes(name, old), {"version": 1, **state} if state else {}, old.get("_has_run", True))
+
+
+def _attributes(name: str, old: Fields) -> Fields:
+    """With each argument of the constructor under its own name."""
     internals = {*_INTERNALS[name].split(), "state_key"}
     attributes = {key: value for key, value in old.items() if key not in internals}
     if name in ("NonFiniteGuard", "SpikeGuard"):
@@ -115,12 +130,7 @@ def read(name: str, old: Fields) -> tuple[Fields, Fields] | None:
         schedule = vars(old["schedule"])
         shape = ("warmup_steps", "total_steps", "floor", "cycle_steps", "t_mult", "decay_share")
         attributes.update({key: schedule[key] for key in shape}, name=schedule["curve"])
-    elif name == "StepProgressBar":
-        attributes.update(refresh_rate=old["_refresh_rate"], process_position=old["_process_position"])
-    state = _STATES[name](old) if name in _STATES else {}
-    if "shared" in _INTERNALS[name].split() and name not in ("HoldSchedulers", "LRSchedule"):
-        state["gradient_tallies"] = {index: _tally(tally) for index, tally in old["shared"].tallies.items()}
-    return attributes, {"version": 1, **state} if state else {}
+    return attributes
 
 
 def _window(window: Any, more: Sequence[Tensor] = ()) -> Fields:
