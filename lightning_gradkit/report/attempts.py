@@ -4,22 +4,21 @@ import logging
 import math
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import fsspec
+from fsspec import AbstractFileSystem
+from fsspec.utils import get_protocol
 
 from ..storage.outages import tolerate_outage
 from ..storage.paths import open_filesystem
 from . import files
-from .files import NEEDED_FIELDS, Line, Part, read_lines
+from .files import Line, Part, read_lines
 
 log = logging.getLogger("lightning_gradkit")
-
-Reader = Callable[[str], list[Part]]
 
 MOST_BYTES_IN_TRAINING = 50_000_000  # what is read is held in memory
 
@@ -29,9 +28,10 @@ class Attempt:
     """One ``fit``: the lines of all its ranks, by type."""
 
     name: str
-    folder: str
+    folder: str  # a local path or a URL
+    storage: AbstractFileSystem
     parent: dict[str, str] | None = None
-    lines: dict[str, list[Line]] = field(default_factory=lambda: {kind: [] for kind in NEEDED_FIELDS})
+    lines: dict[str, list[Line]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def start(self) -> Line:
@@ -75,28 +75,17 @@ def own_attempts(chain: list[Attempt]) -> list[Attempt]:
 
 def read_attempts(location: str, storage_options: Mapping[str, Any]) -> list[Attempt]:
     """The attempts that make up the latest run at ``location``, oldest first."""
-    storage, root = files.open_location(location, storage_options)
-    one_file = storage.isfile(root)
-    if one_file:
-        name = posixpath.basename(root)
-        found = [part for part in files.list_folder(storage, posixpath.dirname(root))[0] if part.name == name]
-    else:
-        found = files.nearest_parts(storage, root)
-    if not found:
-        raise files.no_record(location)
-    folder = max(found, key=lambda part: part.name).folder
+    found, is_one_file = files.find_parts(location, storage_options, all_runs=False)
+    latest = max(found, key=lambda part: part.name)
     runs = {posixpath.basename(part.folder) for part in found}
     if len(runs) > 1:
-        log.warning("Opening the latest of %d runs, %s. load_runs opens them all.", len(runs), folder)
-
-    attempts = _parse(files.parts_of_run(storage, folder))
+        log.warning("Opening the latest of %d runs, %s. load_runs opens them all.", len(runs), latest.folder)
+    attempts = _parse(files.parts_of_run(latest.storage, latest.folder))
     readable = [part.attempt for part in found if part.attempt in attempts]
     if not readable:
-        raise _unreadable(folder)
+        raise _unreadable(latest.folder)
     last = attempts[max(readable)]
-    if not one_file:
-        last = _latest_descendant(last, attempts)
-    return _ancestry(last, attempts, _reader(storage, storage_options))
+    return _ancestry(last if is_one_file else _latest_descendant(last, attempts), attempts, storage_options)
 
 
 def read_newest(folder: str) -> list[Attempt]:
@@ -109,27 +98,25 @@ def read_newest(folder: str) -> list[Attempt]:
             parts.append(part)
     attempts = _parse(parts)
     own = [name for name, attempt in attempts.items() if Path(attempt.folder) == Path(folder)]
-    return _ancestry(attempts[max(own)], attempts) if own else []
+    return _ancestry(attempts[max(own)], attempts, storage_options=None) if own else []
 
 
 def read_all(location: str, storage_options: Mapping[str, Any], unreadable: list[str]) -> Iterator[list[Attempt]]:
     """The attempts of each run below ``location``. For one that cannot be read, the cause goes to ``unreadable``."""
-    storage, root = files.open_location(location, storage_options)
-    if storage.isfile(root):
+    found, is_one_file = files.find_parts(location, storage_options, all_runs=True)
+    if is_one_file:
         yield read_attempts(location, storage_options)
         return
     by_run: dict[tuple[str, str], list[Part]] = defaultdict(list)
-    for part in files.all_parts(storage, root):
+    for part in found:
         place = files.above_versions(part.folder) or posixpath.dirname(part.folder)
         by_run[place, posixpath.basename(part.folder)].append(part)
-    if not by_run:
-        raise files.no_record(location)
     for parts in by_run.values():
         try:
             attempts = _parse(parts)
             if not attempts:
                 raise _unreadable(parts[0].folder)
-            yield from [_ancestry(end, attempts, _reader(storage, storage_options)) for end in _ends(attempts)]
+            yield from [_ancestry(end, attempts, storage_options) for end in _ends(attempts)]
         except (ValueError, OSError) as error:
             unreadable.append(str(error))
 
@@ -160,15 +147,18 @@ def _latest_descendant(attempt: Attempt, attempts: Mapping[str, Attempt]) -> Att
     return max(family, key=lambda each: each.name)
 
 
-def _ancestry(attempt: Attempt, attempts: dict[str, Attempt], read: Reader | None = None) -> list[Attempt]:
-    """Follow the headers back. ``read`` lists the files of a parent that was recorded in another folder."""
+def _ancestry(last: Attempt, attempts: dict[str, Attempt], storage_options: Mapping[str, Any] | None) -> list[Attempt]:
+    """Follow the headers back, and also into other folders unless ``storage_options`` is None."""
     attempts = dict(attempts)
+    attempt = last
     chain = {attempt.name: attempt}
     while link := attempt.parent:
         parent = link["attempt"]
-        if read is not None and parent not in attempts:
+        if storage_options is not None and parent not in attempts:
             with tolerate_outage(f"Reading {link['folder']}"), suppress(ImportError):
-                attempts.update(_parse(part for part in read(link["folder"]) if part.attempt not in attempts))
+                options = storage_options if get_protocol(link["folder"]) in last.storage.protocol else {}
+                parts = files.list_folder(*open_filesystem(link["folder"], **options))[0]
+                attempts.update(_parse(part for part in parts if part.attempt not in attempts))
             if parent not in attempts:
                 log.warning("This run was resumed. Its earlier steps, once in %s, were not found.", link["folder"])
                 # An attempt that is lost must not take those before it along.
@@ -180,14 +170,6 @@ def _ancestry(attempt: Attempt, attempts: dict[str, Attempt], read: Reader | Non
     return list(reversed(chain.values()))
 
 
-def _reader(storage: fsspec.AbstractFileSystem, options: Mapping[str, Any]) -> Reader:
-    def read(folder: str) -> list[Part]:
-        is_same_kind = fsspec.utils.get_protocol(folder) in storage.protocol
-        return files.list_folder(*open_filesystem(folder, **(options if is_same_kind else {})))[0]
-
-    return read
-
-
 def _parse(parts: Iterable[Part]) -> dict[str, Attempt]:
     """By name, oldest first."""
     longest = {part.name: part for part in sorted(parts, key=lambda part: part.size)}
@@ -197,7 +179,7 @@ def _parse(parts: Iterable[Part]) -> dict[str, Attempt]:
         if not lines:
             continue
         folder = part.folder if "file" in part.storage.protocol else part.storage.unstrip_protocol(part.folder)
-        attempt = attempts.setdefault(part.attempt, Attempt(part.attempt, folder))
+        attempt = attempts.setdefault(part.attempt, Attempt(part.attempt, folder, part.storage))
         for line in lines:
             attempt.lines[line["type"]].append(line)
     previous = None

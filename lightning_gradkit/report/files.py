@@ -2,10 +2,9 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import fsspec
 
@@ -16,18 +15,7 @@ from ..storage.secrets import without_login
 
 Line = dict[str, Any]
 
-NEEDED_FIELDS: dict[str, dict[str, type]] = {
-    "header": {"format": str, "version": int},
-    "start": {"job": dict},
-    "first_step": {"step": int},
-    "row": {"step": int, "metrics": dict},
-    "incident": {"step": int, "kind": str, "message": str, "details": dict},
-    "spike": {"step": int},
-    "checkpoint": {},
-    "ranks": {"columns": dict},
-    "end": {"status": str},
-}
-# One of these with another type is dropped from its line.
+# A line may lack these. One of another type is dropped from it.
 _OPTIONAL_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
     "start": {"name": str, "hparams": dict, "optimizers": list},
     "row": {"stage": str},
@@ -49,43 +37,42 @@ def report_extra() -> Iterator[None]:
         raise ImportError(f'The run report needs {error.name}. Run: pip install "lightning-gradkit[report]"') from error
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
+    """One file of a record."""
+
     storage: fsspec.AbstractFileSystem
     path: str
+    folder: str
+    name: str  # which sorts by time
+    attempt: str
     size: int
-
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self.path)
-
-    @property
-    def attempt(self) -> str:
-        return self.name.partition(".")[0]
-
-    @property
-    def folder(self) -> str:
-        return posixpath.dirname(self.path)
 
 
 def read_lines(part: Part) -> list[Line]:
     """What is whole, with one warning for all that is not."""
+    with report_extra():
+        from pydantic_core import from_json
     try:
-        content = part.storage.cat_file(part.path)
+        texts = part.storage.cat_file(part.path).split(b"\n")
     except OSError as error:
         warn(f"{part.path} cannot be read, and is left out. {error}")
         return []
-    texts = content.split(b"\n")
     lines = []
     damaged = []
-    for number, (text, line) in enumerate(zip(texts, _decode_all(texts), strict=True), 1):
-        if _is_whole(line):
-            _check_version(part, line)
-            if _drop_bad_values(line):
+    for number, text in enumerate(texts, 1):
+        line = _decode(text, from_json)
+        if not _is_whole(line):
+            if text.strip() and number < len(texts):  # a kill may cut the last line
                 damaged.append(number)
-            lines.append(line)
-        elif text.strip() and number < len(texts):  # a kill may cut the last line
+            continue
+        if line["type"] == "header" and line["version"] > record.VERSION:
+            raise ValueError(
+                f"{part.path} is in version {line['version']} of the record format, which is newer than this release "
+                f"reads (up to {record.VERSION}). Upgrade lightning-gradkit."
+            )
+        if _drop_bad_values(line):
             damaged.append(number)
+        lines.append(line)
     if damaged:
         warn(
             f"{part.path}: left out what is damaged or unknown in {len(damaged)} line(s), the first at line "
@@ -94,39 +81,37 @@ def read_lines(part: Part) -> list[Line]:
     return lines
 
 
-def _decode_all(texts: list[bytes]) -> Iterator[Any]:
+def _decode(text: bytes, quick_parser: Callable[[bytes], Any]) -> Any:
     """None for what is no JSON. The quick parser takes a third of the time, and the format's own reads the rest."""
-    with report_extra():
-        from pydantic_core import from_json
-    for text in texts:
-        try:
-            yield _decode(text) if _TAG in text else from_json(text)
-        except ValueError:
-            yield _decode(text)
-
-
-def _decode(text: bytes) -> Any:
-    try:
+    if _TAG not in text:
+        with suppress(ValueError):
+            return quick_parser(text)
+    with suppress(ValueError, RecursionError):
         return record.decode(text.decode("utf-8-sig", errors="replace"))
-    except (ValueError, RecursionError):
-        return None
+    return None
 
 
 def _is_whole(line: Any) -> bool:
-    if not isinstance(line, dict) or not isinstance(line.get("type"), str) or line["type"] not in NEEDED_FIELDS:
-        return False
-    fields = NEEDED_FIELDS[line["type"]]
-    if any(type(line.get(name)) is not kind for name, kind in fields.items()):
-        return False
-    if line["type"] == "header":
-        return line["format"] == record.FORMAT and _is_link(line.get("parent"))
-    return "step" not in fields or 0 <= line["step"] < _LARGEST_STEP
-
-
-def _is_link(parent: Any) -> bool:
-    if not isinstance(parent, dict):
-        return parent is None
-    return isinstance(parent.get("attempt"), str) and isinstance(parent.get("folder"), str)
+    """Whether it is of a known type, and has the fields without which that type is of no use."""
+    match line:
+        case (
+            {"type": "row", "step": step, "metrics": dict()}
+            | {"type": "incident", "step": step, "kind": str(), "message": str(), "details": dict()}
+            | {"type": "first_step" | "spike", "step": step}
+        ):
+            return type(step) is int and 0 <= step < _LARGEST_STEP
+        case {"type": "header", "format": record.FORMAT, "version": int()}:
+            match line.get("parent"):
+                case None | {"attempt": str(), "folder": str()}:
+                    return True
+        case (
+            {"type": "start", "job": dict()}
+            | {"type": "ranks", "columns": dict()}
+            | {"type": "checkpoint"}
+            | {"type": "end", "status": str()}
+        ):
+            return True
+    return False
 
 
 def _drop_bad_values(line: Line) -> bool:
@@ -153,14 +138,6 @@ def _are_numbers(values: Any) -> bool:
     return True
 
 
-def _check_version(part: Part, line: Line) -> None:
-    if line["type"] == "header" and line["version"] > record.VERSION:
-        raise ValueError(
-            f"{part.path} is in version {line['version']} of the record format, which is newer than this release "
-            f"reads (up to {record.VERSION}). Upgrade lightning-gradkit."
-        )
-
-
 def checked_path(path: Any) -> str:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ValueError(f"path must be a log directory or a URL, got {path!r}.")
@@ -180,22 +157,26 @@ def latest_record(location: str) -> str:
 
 
 def _newest_name(folder: str) -> str:
-    return max((part.name for part in nearest_parts(*open_filesystem(folder))), default="")
+    return max((part.name for part in _nearest_parts(*open_filesystem(folder))), default="")
 
 
-def open_location(location: str, storage_options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+def find_parts(location: str, storage_options: Mapping[str, Any], all_runs: bool) -> tuple[list[Part], bool]:
+    """The record files nearest to ``location`` or all below it, and whether it is itself such a file."""
     storage, root = open_filesystem(location, **storage_options)
     storage.invalidate_cache()  # the run may have written since the last call
     if not storage.exists(root):
         raise FileNotFoundError(f"{without_login(location)} does not exist.")
-    return storage, root
-
-
-def no_record(location: str) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"There is no run record at {without_login(location)}. Give the log directory or "
-        "dirpath of a run that had GradKit() or RunRecorder() among its callbacks."
-    )
+    if is_file := storage.isfile(root):
+        folder, name = posixpath.split(root)
+        parts = [part for part in list_folder(storage, folder)[0] if part.name == name]
+    else:
+        parts = _all_parts(storage, root) if all_runs else _nearest_parts(storage, root)
+    if not parts:
+        raise FileNotFoundError(
+            f"There is no run record at {without_login(location)}. Give the log directory or "
+            "dirpath of a run that had GradKit() or RunRecorder() among its callbacks."
+        )
+    return parts, is_file
 
 
 def list_folder(storage: fsspec.AbstractFileSystem, folder: str) -> tuple[list[Part], list[str]]:
@@ -208,18 +189,19 @@ def list_folder(storage: fsspec.AbstractFileSystem, folder: str) -> tuple[list[P
     folders = []
     for entry in entries:
         path = entry["name"].rstrip("/")
-        if record.PART_NAME.fullmatch(posixpath.basename(path)):
-            parts.append(Part(storage, path, entry["size"]))
-        elif entry["type"] != "file" and path != folder and not posixpath.basename(path).startswith("."):
+        above, name = posixpath.split(path)
+        if found := record.PART_NAME.fullmatch(name):
+            parts.append(Part(storage, path, above, name, found["attempt"], entry["size"]))
+        elif entry["type"] != "file" and path != folder and not name.startswith("."):
             folders.append(path)
     return parts, sorted(folders)
 
 
-def nearest_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
+def _nearest_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
     return next((found for found in _levels(storage, root, _NEAREST_DEPTH) if found), [])
 
 
-def all_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
+def _all_parts(storage: fsspec.AbstractFileSystem, root: str) -> list[Part]:
     """Each file once, though a link such as ``latest`` may lead to it too."""
     parts = [part for found in _levels(storage, root, _SWEEP_DEPTH) for part in found]
     if "file" not in storage.protocol:

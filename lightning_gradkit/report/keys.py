@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
-from .data import RunData
+from .run import Run
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -130,7 +130,7 @@ def of_optimizer(key: str) -> str:
     return f" of optimizer {match[1]}" if (match := re.match(r"\w+/opt(\d+)/", key)) else ""
 
 
-def validation_losses(run: RunData) -> list[str]:
+def validation_losses(run: Run) -> list[str]:
     """The user's own keys. Without one, what ``validation_step`` returned, unless that looks like a score."""
     logged = _logged_validation_losses(run.logged)
     returned = finite(run.metrics, RETURNED_VALIDATION)
@@ -142,13 +142,13 @@ def validation_losses(run: RunData) -> list[str]:
     return logged if logged or is_score or _rises_like_a_score(returned, training_loss(run)) else [RETURNED_VALIDATION]
 
 
-def monitored(run: RunData) -> tuple[str | None, str | None]:
+def monitored(run: Run) -> tuple[str | None, str | None]:
     """The key and the mode of the run's EarlyStopping or ModelCheckpoint."""
     monitor = run.job.get("monitor")
     return (monitor.get("key"), monitor.get("mode")) if isinstance(monitor, dict) else (None, None)
 
 
-def best_is(run: RunData, key: str) -> str | None:
+def best_is(run: Run, key: str) -> str | None:
     """For a loss "min", for a score "max", and None if nothing tells. What the run monitored is no guess."""
     monitored_key, mode = monitored(run)
     if key == monitored_key and mode in ("min", "max"):
@@ -162,13 +162,13 @@ def best_is(run: RunData, key: str) -> str | None:
     return "max" if any(map(_SCORE_WORD.fullmatch, _words(key))) else None
 
 
-def training_loss_key(run: RunData) -> str:
+def training_loss_key(run: Run) -> str:
     """The kit's mean, or else the user's own."""
     logged = [key for key, stage in run.logged.items() if stage == TRAIN and is_main_loss(key)]
     return next((key for key in ["loss/mean", *logged] if key in run.metrics), "loss/mean")
 
 
-def training_loss(run: RunData) -> pd.Series:
+def training_loss(run: Run) -> pd.Series:
     return finite(run.metrics, training_loss_key(run))
 
 

@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import pandas as pd
 
 from . import drawing, keys, panels
-from .comparison import Comparison, checks_of, flattened, last_value, setting_column
+from .comparison import Comparison, checks_of, flattened, setting_column
 from .drawing import Mark, Panel
 from .episodes import CHECKS_NOT_RUN, episodes_of
-
-if TYPE_CHECKING:
-    from .run import Run
+from .run import Run
 
 _MOST_PICTURES = 100
 _MOST_ROWS = 100
 _MOST_LEADING_SETTINGS = 3
 
 
-def render_run(run: "Run", whole_page: bool) -> str:
+def render_run(run: Run, whole_page: bool) -> str:
     main = panels.main_groups(run)
     drawn = panels.panels_of(run, main)
     marks = panels.marks_of(run)
-    episodes = _episodes(run)
+    rows = [(each.kind, each.steps, each.summary, each.message) for each in episodes_of(run.incidents)]
+    episodes = pd.DataFrame(rows, columns=["kind", "steps", "incidents", "what happened"])
     # Heatmaps first, so that a flood of metrics does not push them out.
     pictures = _pictures(sorted(drawn, key=lambda panel: panel.layers is None)[:_MOST_PICTURES], marks, [run])
     return _render(
@@ -52,7 +51,7 @@ def render_run(run: "Run", whole_page: bool) -> str:
     )
 
 
-def render_live(run: "Run", most_pictures: int) -> str:
+def render_live(run: Run, most_pictures: int) -> str:
     """The findings, the first panels of the report, and every metric's value."""
     drawn = [panel for panel in panels.panels_of(run, panels.main_groups(run)) if panel.curves]
     marks = panels.marks_of(run)
@@ -69,7 +68,7 @@ def render_runs(comparison: Comparison, path: str, unreadable: Sequence[str], wh
         "runs.html",
         whole_page=whole_page,
         path=path,
-        runs=[runs[place] for place in comparison.ranking],
+        runs=comparison.ranking,
         answer=answer(comparison),
         unreadable=unreadable,
         leading=leading,
@@ -84,7 +83,7 @@ def render_runs(comparison: Comparison, path: str, unreadable: Sequence[str], wh
     )
 
 
-def ending(run: "Run") -> str:
+def ending(run: Run) -> str:
     """The status, with what would make it misleading alone."""
     status = "still running, or killed," if run.status == "unfinished" else run.status.removesuffix(" unsaved")
     flaws = ["it diverged"] * run.diverged + ["saves failed"] * bool((run.incidents["kind"] == "save_failed").any())
@@ -94,8 +93,7 @@ def ending(run: "Run") -> str:
 
 def answer(comparison: Comparison) -> tuple[str, str]:
     """The best run as a headline, and a sentence on what sets it apart."""
-    place = comparison.ranking[0]
-    run = comparison.runs[place]
+    run = comparison.ranking[0]
     key = comparison.metric
     best = key and comparison.best(run, key)
     if not key or not best:
@@ -104,18 +102,17 @@ def answer(comparison: Comparison) -> tuple[str, str]:
         return "No run can be called best", f"Each has diverged, or has no last value of {key}."
     extreme = "lowest" if comparison.mode == "min" else "highest"
     headline = f"Best run: {run.name}, with the {extreme} {key}: {_cell(best.value)} at step {best.step}"
-    settings = ", ".join(f"{name} = {value}" for name, value in comparison.settings[place].items())
+    settings = ", ".join(f"{name} = {value}" for name, value in comparison.settings[run].items())
     apart = f"Its settings: {settings}." if settings else "No recorded setting sets it apart."
-    return headline, f"Its last value is {_cell(last_value(run, key))}. {apart}"
+    return headline, f"Its last value is {_cell(run.last_value(key))}. {apart}"
 
 
 def ranked_tables(comparison: Comparison) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Best run first: a narrow table of what matters most, and one of everything."""
     leading = []
     rest = []
-    for place in comparison.ranking:
-        run = comparison.runs[place]
-        given = comparison.settings[place]
+    for run in comparison.ranking:
+        given = comparison.settings[run]
         settings = {setting_column(name): str(given.get(name, "")) for name in comparison.setting_names}
         last = {f"{key}, last": _last(run, key) for key in comparison.distinct_metrics}
         row: dict[str, Any] = {"name": run.name, "status": "diverged" if run.diverged else run.status}
@@ -129,11 +126,11 @@ def ranked_tables(comparison: Comparison) -> tuple[pd.DataFrame, pd.DataFrame]:
     return pd.DataFrame(leading, dtype=object), pd.DataFrame(rest, dtype=object)
 
 
-def _last(run: "Run", key: str) -> str:
-    return "NaN" if run.ends_with_nan(key) else _cell(last_value(run, key))
+def _last(run: Run, key: str) -> str:
+    return "NaN" if run.ends_with_nan(key) else _cell(run.last_value(key))
 
 
-def _pictures(drawn: Sequence[Panel], marks: Sequence[Mark], runs: Sequence["Run"]) -> list[drawing.Picture]:
+def _pictures(drawn: Sequence[Panel], marks: Sequence[Mark], runs: Sequence[Run]) -> list[drawing.Picture]:
     first = min((run.metrics.index[0] for run in runs if len(run.metrics)), default=0)
     starts = [step for run in runs for step in run.attempts["first_step"].dropna()]
     steps = (min([first, *starts]), max(first, *(run.steps for run in runs)))
@@ -145,7 +142,7 @@ def _pairs(values: Mapping[str, Any], first: str = "name", second: str = "value"
     return pd.DataFrame([(name, str(value)) for name, value in values.items()], columns=[first, second], dtype=object)
 
 
-def _checks_not_run(run: "Run") -> dict[str, Any]:
+def _checks_not_run(run: Run) -> dict[str, Any]:
     reasons = {}
     for details in run.incidents["details"][run.incidents["kind"] == CHECKS_NOT_RUN]:
         if isinstance(details.get("checks"), dict):
@@ -153,12 +150,7 @@ def _checks_not_run(run: "Run") -> dict[str, Any]:
     return reasons
 
 
-def _episodes(run: "Run") -> pd.DataFrame:
-    rows = [(each.kind, each.steps, each.summary, each.message) for each in episodes_of(run.incidents)]
-    return pd.DataFrame(rows, columns=["kind", "steps", "incidents", "what happened"])
-
-
-def _metrics(run: "Run") -> pd.DataFrame:
+def _metrics(run: Run) -> pd.DataFrame:
     """The validated ones first, then the user's others, then the kit's."""
     names = [key for key in run.metrics if key in run.logged or not (key in ("step", "epoch") or "/layer/" in key)]
     names.sort(key=lambda key: (run.logged.get(key) != keys.VALIDATION, key not in run.logged, key))

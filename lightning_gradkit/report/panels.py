@@ -13,10 +13,10 @@ import pandas as pd
 from ..core.warning import warn
 from . import keys
 from .comparison import Comparison
-from .data import RunData
 from .drawing import COLORS, Curve, Mark, Panel, labels
 from .episodes import episodes_of
 from .keys import GRAD, RATES, RETURNED, finite, matching, of_optimizer
+from .run import Run
 
 _MOST_PANELS = 40  # of one figure
 _OUTLIER_FACTOR = 1000
@@ -41,7 +41,7 @@ _OTHER_INCIDENT_COLORS = ["#a9746a", "#e377c2", "#9a9a1c", "#3a9e5a", "#5c8ad6"]
 Groups = dict[str, list[str]]  # a title, and the keys under it
 
 
-def main_groups(run: RunData) -> Groups:
+def main_groups(run: Run) -> Groups:
     """The loss and the norm, the user's other metrics with the validated ones first, and what the kit measured."""
     metrics = run.metrics
     own = keys.worth_drawing(run.logged)
@@ -66,7 +66,7 @@ def main_groups(run: RunData) -> Groups:
     return {title: names for title, names in groups.items() if names}
 
 
-def _own_groups(run: RunData, logged: list[str]) -> Groups:
+def _own_groups(run: Run, logged: list[str]) -> Groups:
     """Each quantity has its training and its validation side by side."""
     groups: Groups = {}
     for key in logged:
@@ -77,7 +77,7 @@ def _own_groups(run: RunData, logged: list[str]) -> Groups:
     return dict(sorted(groups.items(), key=lambda group: keys.VALIDATION not in map(run.logged.get, group[1])))
 
 
-def other_groups(run: RunData, main: Groups) -> Groups:
+def other_groups(run: Run, main: Groups) -> Groups:
     """The kit's remaining keys, unless they never change."""
     taken = {"step", "epoch", *run.logged, *(key for names in main.values() for key in names)}
     return {key: [key] for key in run.metrics if key not in taken and run.metrics[key].nunique() > 1}
@@ -107,7 +107,7 @@ def _resolve(entry: str, recorded: Sequence[str], titled: Groups) -> list[str]:
     raise ValueError(f"No metric called {entry!r} was recorded. {hint}")
 
 
-def panels_of(run: RunData, groups: Groups) -> list[Panel]:
+def panels_of(run: Run, groups: Groups) -> list[Panel]:
     """A heatmap for a group of layers. Any other takes as many panels as its lines need."""
     panels = []
     for title, names in groups.items():
@@ -133,7 +133,7 @@ def for_one_figure(panels: list[Panel], is_chosen: bool) -> list[Panel]:
     return panels[:_MOST_PANELS]
 
 
-def _curves(run: RunData, names: list[str]) -> list[Curve]:
+def _curves(run: Run, names: list[str]) -> list[Curve]:
     colors = cycle(color for color in COLORS if color not in _HELD_OUT_COLORS)
     held_out_colors = cycle(_HELD_OUT_COLORS)
     curves = []
@@ -148,11 +148,14 @@ def _curves(run: RunData, names: list[str]) -> list[Curve]:
             style = {"color": next(colors), "linewidth": 0.8, "alpha": 0.5}
         else:
             style = {"color": next(colors), "linewidth": 1.2, "zorder": 3}
-        nans = run.logged_nans.get(key, [])
-        curves.append(Curve(key, run.metrics[key].dropna(), style, nans, _incomparable(run.metrics, key)))
+        curves.append(_curve(run, key, key, style)._replace(gaps=_incomparable(run.metrics, key)))
         if (effective := _effective_rate(run.metrics, key)) is not None:
             curves.append(Curve(key + _EFFECTIVE, effective, style | {"color": next(colors), "linestyle": "--"}))
     return curves
+
+
+def _curve(run: Run, key: str, label: str, style: dict[str, Any]) -> Curve:
+    return Curve(label, run.metrics[key].dropna(), style, run.logged_nans.get(key, []))
 
 
 def _effective_rate(metrics: pd.DataFrame, key: str) -> pd.Series | None:
@@ -173,7 +176,7 @@ def _incomparable(metrics: pd.DataFrame, key: str) -> list[int]:
     return metrics.index[(metrics[key] > metrics[prefix + "norm"] * (1 + 1e-6)) & np.isfinite(metrics[key])].tolist()
 
 
-def marks_of(run: RunData) -> list[Mark]:
+def marks_of(run: Run) -> list[Mark]:
     """The episodes of each kind, and the resumes."""
     spans: dict[str, list[tuple[int, int]]] = {}
     for episode in episodes_of(run.incidents):
@@ -191,19 +194,15 @@ def overlays(comparison: Comparison, names: Sequence[str]) -> tuple[list[Panel],
     """A panel for each key with a curve for each run, and the legend. Only the ten best runs get a colour."""
     runs = comparison.runs
     short_names = labels(run.name for run in runs)
-    texts = [comparison.label(place, name) for place, name in enumerate(short_names)]
+    texts = {run: comparison.label(run, name) for run, name in zip(runs, short_names, strict=True)}
     colors = dict(zip(comparison.ranking, COLORS, strict=False))
-    legend = [Mark(texts[place] + " (diverged)" * runs[place].diverged, color) for place, color in colors.items()]
+    legend = [Mark(texts[run] + " (diverged)" * run.diverged, color) for run, color in colors.items()]
     if len(runs) > len(colors):
         legend.append(Mark(f"{len(runs) - len(colors)} other runs", _GREY["color"]))
-    styles = [{"color": colors[place], "linewidth": 1.3} if place in colors else _GREY for place in range(len(runs))]
+    styles = {run: {"color": color, "linewidth": 1.3} for run, color in colors.items()}
     panels = []
     for key in names:
-        curves = [
-            Curve(text, run.metrics[key].dropna(), style, run.logged_nans.get(key, []))
-            for run, text, style in zip(runs, texts, styles, strict=True)
-            if key in run.metrics
-        ]
+        curves = [_curve(run, key, texts[run], styles.get(run, _GREY)) for run in runs if key in run.metrics]
         is_score = any(keys.best_is(run, key) == "max" for run in runs)
         # A sweep's rates span decades on purpose.
         panels.append(Panel(key, curves if key.startswith("lr/") else _without_outliers(curves), is_score=is_score))

@@ -1,5 +1,6 @@
 """``load_run``, and the run that it returns."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterable
@@ -7,9 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..storage.paths import write_atomically
-from .attempts import Attempt, read_attempts
-from .data import RunData
-from .files import checked_path, latest_record, report_extra
+from .attempts import Attempt, own_attempts, read_attempts
+from .files import above_versions, checked_path, latest_record, report_extra
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +25,7 @@ class Diagnosis(str):
         return str(self)
 
 
-class Run(RunData):
+class Run:
     """What a run recorded. As the last value of a notebook cell, it shows its report.
 
     Attributes:
@@ -42,12 +42,44 @@ class Run(RunData):
             if it is running or was killed.
         steps: The count of finished steps.
         path: The record's folder.
+        logged: The user's columns of ``metrics``, each with the stage that logged it.
+        logged_nans: The steps at which one of these, or a mean loss, was NaN.
     """
 
-    def __init__(self, attempts: list[Attempt]) -> None:
+    def __init__(self, chain: list[Attempt]) -> None:
         with report_extra():
             from . import tables
-        super().__init__(**vars(tables.build(attempts)))
+        own = own_attempts(chain)
+        start = {name: value for attempt in own for name, value in attempt.start.items() if value}  # the latest of each
+        self.is_named = "name" in start
+        # Without a name, a logger's version_N, or else the record's own folder, which is named after the time.
+        self.name: str = start.get("name") or own[0].folder.split("/")[-3 if above_versions(own[0].folder) else -1]
+        self.path = chain[-1].folder
+        self.own_records = [(attempt.name, attempt.folder) for attempt in own]
+        self.hparams: dict[str, Any] = start.get("hparams", {})
+        self.job: dict[str, Any] = start.get("job", {})
+        self.rate: float | None = start.get("lr")  # as it was set, before any schedule
+        # Each one's ``class``, and its ``groups`` of settings.
+        self.optimizers = [each for each in start.get("optimizers", []) if isinstance(each, dict)]
+        self.metrics, self.logged, self.logged_nans = tables.metrics(chain)
+        self.incidents = tables.incidents(chain)
+        self.spikes = tables.spikes(chain)
+        self.attempts = tables.attempts(own)
+        self.ranks = tables.ranks(chain)
+        self.status: str = self.attempts["status"].iloc[-1]
+        self.steps: int = chain[-1].end.get("step", int(self.metrics.index[-1]) + 1 if len(self.metrics) else 0)
+        self.inherited_steps = (own[0].first_step or 0) if len(own) < len(chain) else 0  # from the run it branched from
+
+    def last_value(self, key: str) -> float:
+        """A metric that ended as NaN is NaN here, and not its last good value."""
+        step = self.metrics[key].last_valid_index() if key in self.metrics else None
+        return math.nan if step is None or self.ends_with_nan(key) else self.metrics[key][step]
+
+    def ends_with_nan(self, key: str) -> bool:
+        if key not in self.logged_nans:
+            return False
+        last_number = self.metrics[key].last_valid_index()
+        return last_number is None or last_number < self.logged_nans[key][-1]
 
     @cached_property
     def diagnosis(self) -> list["Finding"]:

@@ -11,7 +11,7 @@ from ..core.warning import warn
 from ..storage import record_format as record
 from ..storage.paths import write_atomically
 from ..storage.secrets import without_login
-from .attempts import own_attempts, read_all
+from .attempts import read_all
 from .files import checked_path, report_extra
 from .run import Run
 
@@ -112,24 +112,18 @@ def load_runs(path: str | os.PathLike, *, storage_options: dict[str, Any] | None
         >>> load_runs("lightning_logs").table.sort_values("val_loss")
     """
     location = checked_path(path)
-    found = []
-    continued: set[tuple[str, str]] = set()  # the attempts that a run in another folder went on from
-    unnamed = set()
     unreadable: list[str] = []
-    for chain in read_all(location, storage_options or {}, unreadable):
-        run = Run(chain)
-        own = own_attempts(chain)
-        found.append((own[0].name, own[-1].name, own[-1].folder, run))
-        continued.update((attempt.name, attempt.folder) for attempt in own[:-1])
-        if not any(attempt.start.get("name") for attempt in own):
-            unnamed.add(run)
-    runs = [run for _, last, folder, run in sorted(found, key=lambda each: each[:3]) if (last, folder) not in continued]
+    found = [Run(chain) for chain in read_all(location, storage_options or {}, unreadable)]
+    found.sort(key=lambda run: (run.own_records[0][0], run.own_records[-1]))
+    # A run that went on in another folder was found in both.
+    continued = {attempt for run in found for attempt in run.own_records[:-1]}
+    runs = [run for run in found if run.own_records[-1] not in continued]
     for cause in unreadable:
         warn(f"One run is left out. {cause}")
     shown = without_login(location)
     if not runs:
         raise ValueError(f"None of the run records in {shown} can be read.")
-    _name_by_folder([run for run in runs if run in unnamed])
+    _name_by_folder([run for run in runs if not run.is_named])
     return Runs(runs, shown, unreadable)
 
 

@@ -9,46 +9,11 @@ import numpy as np
 import pandas as pd
 
 from ..storage.secrets import without_secrets
-from . import files, keys
-from .attempts import Attempt, own_attempts
-from .data import RunData
+from . import keys
+from .attempts import Attempt
 from .files import Line
 
-_INCIDENT_COLUMNS = ["step", "epoch", "batch_idx", "rank", "kind", "message", "details", "time"]
-_SPIKE_COLUMNS = ["step", "loss", "grad_norm", "layer", "batch_idx"]
 _LATEST_TIME = 2**33  # pandas holds no later one
-
-
-def build(chain: list[Attempt]) -> RunData:
-    rows = _kept(chain, "row")
-    incidents = _kept(chain, "incident")
-    metrics, logged, logged_nans = _metrics([line for lines in rows for line in lines])
-    own = own_attempts(chain)
-    attempts = _attempts(own, incidents[-len(own) :])
-    start = {name: value for attempt in own for name, value in attempt.start.items() if value}  # the latest of each
-    return RunData(
-        name=start.get("name") or _name_by_place(own[0].folder),
-        path=chain[-1].folder,
-        status=attempts["status"].iloc[-1],
-        steps=chain[-1].end.get("step", int(metrics.index[-1]) + 1 if len(metrics) else 0),
-        inherited_steps=(own[0].first_step or 0) if len(own) < len(chain) else 0,
-        hparams=start.get("hparams", {}),
-        rate=start.get("lr"),
-        optimizers=[each for each in start.get("optimizers", []) if isinstance(each, dict)],
-        job=start.get("job", {}),
-        metrics=metrics,
-        incidents=_incidents([line for lines in incidents for line in lines]),
-        spikes=_spikes([line for lines in _kept(chain, "spike") for line in lines]),
-        attempts=attempts,
-        ranks=_ranks(chain),
-        logged=logged,
-        logged_nans=logged_nans,
-    )
-
-
-def _name_by_place(folder: str) -> str:
-    """A logger's ``version_N``, or else the record's own folder, which is named after the time."""
-    return folder.split("/")[-3 if files.above_versions(folder) else -1]
 
 
 def _kept(chain: list[Attempt], kind: str) -> list[list[Line]]:
@@ -61,7 +26,7 @@ def _kept(chain: list[Attempt], kind: str) -> list[list[Line]]:
         kept.append(lines if end == math.inf else [line for line in lines if _stands(line, end, saved)])
         if attempt.first_step is not None:
             end = min(end, attempt.first_step)
-        saved = _seconds(attempt.parent or {}, "written") if end < math.inf else None
+        saved = _seconds(attempt.parent or {}, "written")
     return kept[::-1]
 
 
@@ -73,8 +38,9 @@ def _stands(line: Line, end: float, saved: float | None) -> bool:
     return line["step"] < end and not line.get("provisional")
 
 
-def _metrics(rows: list[Line]) -> tuple[pd.DataFrame, dict[str, str], dict[str, list[int]]]:
+def metrics(chain: list[Attempt]) -> tuple[pd.DataFrame, dict[str, str], dict[str, list[int]]]:
     """The table, the stage of each of the user's columns, and the steps at which these or a mean loss were NaN."""
+    rows = [line for lines in _kept(chain, "row") for line in lines]
     # Most rows have the keys of many others, and each such group goes into the table as one block.
     blocks: dict[tuple[str | None, tuple[str, ...]], list[int]] = defaultdict(list)
     for place, line in enumerate(rows):
@@ -142,28 +108,32 @@ def _column_names(blocks: list[tuple[str | None, tuple[str, ...]]]) -> dict[tupl
     }
 
 
-def _incidents(lines: list[Line]) -> pd.DataFrame:
-    lines = sorted(lines, key=lambda line: (line["step"], _seconds(line) or 0))
-    columns: dict[str, Any] = {name: [line.get(name) for line in lines] for name in _INCIDENT_COLUMNS}
-    columns["step"] = np.array(columns["step"], dtype=np.int64)
-    columns["time"] = _times(lines)
+def _columns(lines: list[Line], *names: str) -> dict[str, Any]:
+    steps = np.array([line["step"] for line in lines], dtype=np.int64)
+    return {"step": steps} | {name: [line.get(name) for line in lines] for name in names}
+
+
+def incidents(chain: list[Attempt]) -> pd.DataFrame:
+    lines = [line for lines in _kept(chain, "incident") for line in lines]
+    lines.sort(key=lambda line: (line["step"], _seconds(line) or 0))
+    columns = _columns(lines, "epoch", "batch_idx", "rank", "kind", "message", "details")
     texts = {} if lines else dict.fromkeys(("kind", "message"), np.empty(0, object))
-    return pd.DataFrame(columns | texts)
+    return pd.DataFrame(columns | texts | {"time": _times(lines)})
 
 
-def _spikes(lines: list[Line]) -> pd.DataFrame:
-    columns: dict[str, Any] = {name: [line.get(name) for line in lines] for name in _SPIKE_COLUMNS}
-    columns["step"] = np.array(columns["step"], dtype=np.int64)
+def spikes(chain: list[Attempt]) -> pd.DataFrame:
+    lines = [line for lines in _kept(chain, "spike") for line in lines]
+    columns = _columns(lines, "loss", "grad_norm", "layer", "batch_idx")
     for name in ("loss", "grad_norm"):
         columns[name] = np.array([each if isinstance(each, (int, float)) else None for each in columns[name]], float)
     return pd.DataFrame(columns)
 
 
-def _attempts(chain: list[Attempt], kept_incidents: list[list[Line]]) -> pd.DataFrame:
+def attempts(chain: list[Attempt]) -> pd.DataFrame:
     def count(lines: list[Line]) -> int:
         return sum(line["kind"] != "failed" for line in lines)  # the status tells that
 
-    replaced = [count(each.lines["incident"]) - count(kept) for each, kept in zip(chain, kept_incidents, strict=True)]
+    kept = zip(chain, _kept(chain, "incident"), strict=True)
     return pd.DataFrame(
         {
             "started": _times([attempt.start for attempt in chain]),
@@ -171,12 +141,12 @@ def _attempts(chain: list[Attempt], kept_incidents: list[list[Line]]) -> pd.Data
             "last_step": pd.array([attempt.last_step for attempt in chain], dtype="Int64"),
             "status": [attempt.end.get("status", "unfinished") for attempt in chain],
             "error": [without_secrets(attempt.end.get("error", "")) for attempt in chain],
-            "replaced_incidents": replaced,
+            "replaced_incidents": [count(attempt.lines["incident"]) - count(lines) for attempt, lines in kept],
         }
     )
 
 
-def _ranks(chain: list[Attempt]) -> pd.DataFrame:
+def ranks(chain: list[Attempt]) -> pd.DataFrame:
     columns: Line = next((each.lines["ranks"][-1]["columns"] for each in reversed(chain) if each.lines["ranks"]), {})
     frame = pd.DataFrame({name: pd.Series(values, dtype=float) for name, values in columns.items() if name != "rank"})
     return frame.rename_axis("rank")

@@ -5,7 +5,7 @@ A false alarm costs trust, so the rules compare medians, and ask for changes far
 
 import numpy as np
 
-from ..data import RunData
+from ..run import Run
 from . import events, gradients, losses
 from .evidence import Finding
 
@@ -29,10 +29,9 @@ _RULES = (
 )
 
 
-def diagnose(run: RunData) -> list[Finding]:
+def diagnose(run: Run) -> list[Finding]:
     with np.errstate(all="ignore"):  # a run that blew up holds numbers near the end of float64
         found = [finding for rule in _RULES for finding in rule(run)]
-        if run.status != "failed":
-            return found
-        # The failure of a diverged run is its last symptom. Any other is the news.
-        return [*found, events.failure(run, True)] if losses.has_diverged(run) else [events.failure(run, False), *found]
+    if run.status == "failed":  # the failure of a diverged run is its last symptom, and any other is the news
+        found.insert(len(found) if run.diverged else 0, events.failure(run))
+    return found

@@ -8,9 +8,9 @@ import pandas as pd
 
 from ...core.names import short_list
 from .. import keys
-from ..data import RunData
 from ..episodes import CHECKS_NOT_RUN, FINDING, counted, episodes_of
 from ..keys import GRAD, LOSS_SCALE, RATE_SCALE, finite, matching, of_optimizer
+from ..run import Run
 from .evidence import MOST_NAMED, Finding, median, shortened, tail, times, when
 
 _HEADLINE_LENGTH = 180
@@ -51,18 +51,18 @@ def _split(message: str, details: dict[str, Any]) -> tuple[str, str, str]:
     return short, (rest.removeprefix(headline) if short == headline else rest).lstrip(".").strip(), cure
 
 
-def failure(run: RunData, has_diverged: bool) -> Finding:
+def failure(run: Run) -> Finding:
     error = run.attempts["error"].iloc[-1]
     short = shortened(_SENTENCE_END.split(error)[0].partition("\n")[0], _HEADLINE_LENGTH)
     headline = f"The run failed at step {run.steps} with {short.rstrip('.: ')}"
     cure = "Mend that, and resume from the last checkpoint." if run.steps else "Mend that, and start again."
-    if has_diverged:
+    if run.diverged:
         cure = "It had diverged: mend the cause first, and go back to a checkpoint from before that."
     whole = f"The run failed at step {run.steps} with {error.rstrip('.: ')}. {cure}"
     return Finding("failed", run.steps, [], headline, "" if short == error else error, cure, whole)
 
 
-def replaced_incidents(run: RunData) -> Iterator[Finding]:
+def replaced_incidents(run: Run) -> Iterator[Finding]:
     replaced = run.attempts["replaced_incidents"].to_numpy()
     if len(places := replaced.nonzero()[0]):
         who = f"Attempt {places[0] + 1}" + (f" and {len(places) - 1} more" if len(places) > 1 else "")
@@ -71,7 +71,7 @@ def replaced_incidents(run: RunData) -> Iterator[Finding]:
         yield Finding("replaced_incidents", run.attempts["last_step"].iloc[places[0]], [], headline, "", cure)
 
 
-def reported_findings(run: RunData) -> Iterator[Finding]:
+def reported_findings(run: Run) -> Iterator[Finding]:
     """Those of Checkup. Another rank or a resume may have found the same again."""
     if run.incidents.empty:
         return
@@ -81,7 +81,7 @@ def reported_findings(run: RunData) -> Iterator[Finding]:
         yield Finding(check, each.step, names, *_split(each.message, each.details), each.message)
 
 
-def incidents(run: RunData) -> Iterator[Finding]:
+def incidents(run: Run) -> Iterator[Finding]:
     """One finding a kind, which tells the first incident of that kind."""
     told_elsewhere = {FINDING, CHECKS_NOT_RUN, "failed", "trial"}  # a trial changes nothing
     if len(_lowered(run)):
@@ -106,13 +106,13 @@ def _tally(kind: str, group: pd.DataFrame) -> str:
     return f"{what[0].upper()}{what[1:]}, at step{'s' * (len(steps) > 1)} {short_list(places)}"
 
 
-def _lowered(run: RunData) -> pd.Index:
+def _lowered(run: Run) -> pd.Index:
     scale = finite(run.metrics, RATE_SCALE)
     return scale.index[scale.to_numpy() < 0.999]
 
 
-def lowered_rate(run: RunData) -> Iterator[Finding]:
-    if RATE_SCALE not in run.metrics or not len(lowered := _lowered(run)):
+def lowered_rate(run: Run) -> Iterator[Finding]:
+    if not len(lowered := _lowered(run)):
         return
     scale = finite(run.metrics, RATE_SCALE)
     if lowered[-1] == scale.index[-1]:
@@ -128,7 +128,7 @@ def lowered_rate(run: RunData) -> Iterator[Finding]:
     yield Finding("rate_lowered", step, [], headline, details, cure)
 
 
-def unreported_nonfinite(run: RunData) -> Iterator[Finding]:
+def unreported_nonfinite(run: Run) -> Iterator[Finding]:
     for key in matching(run.metrics, f"loss/nonfinite|{GRAD}nonfinite"):
         counts = finite(run.metrics, key)
         total = counts.to_numpy().max(initial=0)
@@ -143,7 +143,7 @@ def unreported_nonfinite(run: RunData) -> Iterator[Finding]:
         yield Finding("nonfinite", step, [key], headline, "", _CURES["nonfinite"])
 
 
-def nonfinite_metrics(run: RunData) -> Iterator[Finding]:
+def nonfinite_metrics(run: Run) -> Iterator[Finding]:
     """A loss that ends as NaN, where a plot or a table would show its last good value."""
     broken = [key for key in keys.worth_drawing(run.logged) if keys.is_loss(key) and run.ends_with_nan(key)]
     if broken:
@@ -153,7 +153,7 @@ def nonfinite_metrics(run: RunData) -> Iterator[Finding]:
         yield Finding("nonfinite_metric", step, broken, f"The last value of {', '.join(broken)} is NaN", details, cure)
 
 
-def loss_scale(run: RunData) -> Iterator[Finding]:
+def loss_scale(run: Run) -> Iterator[Finding]:
     scale = finite(run.metrics, LOSS_SCALE)
     if len(scale) and scale.iloc[-1] <= min(1, scale.max() / 16):
         headline = f"The loss scale fell from {scale.max():g} to {scale.iloc[-1]:g} by step {scale.idxmin()}"
@@ -161,7 +161,7 @@ def loss_scale(run: RunData) -> Iterator[Finding]:
         yield Finding("loss_scale", scale.idxmin(), [LOSS_SCALE], headline, "Even unscaled gradients overflow.", cure)
 
 
-def data_wait(run: RunData) -> Iterator[Finding]:
+def data_wait(run: Run) -> Iterator[Finding]:
     waits = finite(run.metrics, "data/wait_seconds")
     # The first row holds the start of the loader's workers.
     least_rows = max(len(waits) / 4, min(2, len(waits)), 1)
@@ -183,7 +183,7 @@ def data_wait(run: RunData) -> Iterator[Finding]:
     yield Finding("data_wait", slow[0], [], headline, details, cure)
 
 
-def slowdown(run: RunData) -> Iterator[Finding]:
+def slowdown(run: Run) -> Iterator[Finding]:
     seconds = finite(run.metrics, "speed/step_seconds")
     if len(seconds) < 10:
         return

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ...core.names import short_list
-from ..data import RunData
 from ..keys import GRAD, matching
+from ..run import Run
 
 MOST_NAMED = 5
 _STREAK_GAP = 2  # steps between spikes that are told as one
@@ -78,33 +78,31 @@ def shortened(text: str, length: int) -> str:
     return text[:length] + "…" if short == "…" else short
 
 
-def without_reported_episodes(steps: pd.Index, values: pd.Series, incidents: pd.DataFrame) -> pd.Index:
-    """Without the rows that belong to an episode which a guard has reported."""
-    if not len(steps):
-        return steps
-    told = incidents["step"][incidents["kind"].isin(["spike", "rollback"])].to_numpy()
-    rows = values.index.searchsorted((told[:, None] + np.arange(-_EPISODE_MARGIN, _EPISODE_MARGIN + 1)).ravel())
-    return steps[~np.isin(values.index.get_indexer(steps), rows)]
-
-
-def spike_finding(run: RunData, check: str, what: str, peaks: pd.Series, usual: pd.Series) -> Finding:
-    """Of the rows that ``usual`` has a level for. Where the record has the spikes' own steps, it names those."""
-    row = (peaks[usual.index] / usual.abs()).fillna(0).idxmax()
-    places = peaks.index.get_indexer(usual.index)
-    recorded = pd.Series(peaks.index.searchsorted(run.spikes["step"]), run.spikes["step"])  # each spike's row
+def spike_finding(
+    run: Run, check: str, what: str, peaks: pd.Series, usual: np.ndarray, places: np.ndarray
+) -> Finding | None:
+    """Of the rows at ``places``, unless a guard has reported them. It names the spikes' own steps, if recorded."""
+    if len(places):
+        told = run.incidents["step"][run.incidents["kind"].isin(["spike", "rollback"])].to_numpy()
+        episodes = told[:, None] + np.arange(-_EPISODE_MARGIN, _EPISODE_MARGIN + 1)
+        places = np.setdiff1d(places, peaks.index.searchsorted(episodes.ravel()))
+    if not len(places):
+        return None
+    worst = places[(peaks.iloc[places] / abs(usual[places])).fillna(0).argmax()]
+    recorded = pd.Series(peaks.index.searchsorted(run.spikes["step"]), run.spikes["step"])  # each spike's place
     steps = recorded.index[recorded.isin(places)].to_numpy()
     streaks = np.split(steps, np.flatnonzero(np.diff(steps) > _STREAK_GAP) + 1) if len(steps) else []
     spans = [each[0] if len(each) == 1 else f"{each[0]} to {each[-1]}" for each in streaks]
-    windows = [when(peaks, each) for each in usual.index[np.diff(places, prepend=-2) > 1]]
+    windows = [when(peaks, each) for each in peaks.index[places[np.diff(places, prepend=-2) > 1]]]
     count = len(spans or windows)
     where = f"at step{'s' * (len(steps) > 1)} {short_list(spans)}" if spans else short_list(windows)
     headline = f"The {what} had {'a spike' if count == 1 else f'{count} spikes,'} {where}"
-    details = f"It reached {peaks[row]:.4g}, against a usual {usual[row]:.4g}."
+    details = f"It reached {peaks.iloc[worst]:.4g}, against a usual {usual[worst]:.4g}."
     cure = "Look at the data there" + (", or limit such steps with GradKit(clip=...)." if lacks_clip(run) else ".")
-    step = next(iter(recorded.index[recorded == peaks.index.get_loc(row)]), row)
+    step = next(iter(recorded.index[recorded == worst]), peaks.index[worst])
     return Finding(check, step, [], headline, details, cure)
 
 
-def lacks_clip(run: RunData) -> bool:
+def lacks_clip(run: Run) -> bool:
     """Whether a clipper could be added. DeepSpeed refuses ours, and its own leaves no trace."""
     return not matching(run.metrics, GRAD + "clip_rate") and "DeepSpeed" not in str(run.job.get("strategy"))

@@ -7,22 +7,21 @@ import numpy as np
 import pandas as pd
 
 from ...core.names import short_list
-from ..data import RunData
 from ..keys import GRAD, finite, layer_name, matching, of_optimizer
-from . import evidence
-from .evidence import Finding, head, lacks_clip, median, tail, times, when
+from ..run import Run
+from .evidence import Finding, head, lacks_clip, median, spike_finding, tail, tail_length, times, usual_level, when
 
 _LARGEST_VANISHED_SHARE = 1e-4
 _SMALLEST_HEALTHY_SHARE = 1e-5
 
 
-def vanished_layers(run: RunData) -> Iterator[Finding]:
+def vanished_layers(run: Run) -> Iterator[Finding]:
     keys = matching(run.metrics, GRAD + "layer/.+")
     for prefix in dict.fromkeys(key.partition("layer/")[0] for key in keys):
         norms = run.metrics[[key for key in keys if key.startswith(prefix + "layer/")]]
         values = norms.to_numpy()
         measured = ~np.isnan(values).all(axis=1)
-        late = values[measured][-evidence.tail_length(measured.sum()) :]
+        late = values[measured][-tail_length(measured.sum()) :]
         suspect = late <= _LARGEST_VANISHED_SHARE * np.fmax.reduce(late, axis=1, keepdims=True)
         if measured.sum() >= 3 and suspect.any():
             yield from _vanished(norms[measured], prefix)
@@ -56,7 +55,7 @@ def _vanished(norms: pd.DataFrame, prefix: str) -> Iterator[Finding]:
     yield Finding("vanished_gradient", step, layers, headline, details, cure)
 
 
-def gradient_norm(run: RunData) -> Iterator[Finding]:
+def gradient_norm(run: Run) -> Iterator[Finding]:
     for key in matching(run.metrics, GRAD + "norm"):
         means = finite(run.metrics, key)
         early = median(head(means))
@@ -70,32 +69,30 @@ def gradient_norm(run: RunData) -> Iterator[Finding]:
             yield from _spikes(run, key, means, early)
 
 
-def _spikes(run: RunData, key: str, means: pd.Series, early: float) -> Iterator[Finding]:
+def _spikes(run: Run, key: str, means: pd.Series, early: float) -> Iterator[Finding]:
     peaks = finite(run.metrics, key + "_max")
     values = peaks.to_numpy()
-    usual = evidence.usual_level(peaks, at_least=1)
+    usual = usual_level(peaks, at_least=1)
     if len(peaks) and (first := peaks.index[0]) >= 9:
         # The first row has no past, and early norms fall fast: one step must outweigh all its others.
         others = means.get(first, np.nan) * (first + 1) - values[0]
         usual[0] = others / first if values[0] >= 4 * others else np.nan
     # Near convergence one hard batch dwarfs its neighbours, yet stays below the run's early gradients.
-    rows = peaks.index[(values >= 20 * usual) & (usual > 0) & (values >= 3 * early)]
-    if len(rows := evidence.without_reported_episodes(rows, peaks, run.incidents)):
-        what = f"gradient norm{of_optimizer(key)}"
-        finding = evidence.spike_finding(run, "gradient_spike", what, peaks, pd.Series(usual, peaks.index)[rows])
+    places = np.flatnonzero((values >= 20 * usual) & (usual > 0) & (values >= 3 * early))
+    if finding := spike_finding(run, "gradient_spike", f"gradient norm{of_optimizer(key)}", peaks, usual, places):
         layers = run.spikes["layer"][run.spikes["step"] == finding.step].dropna().tolist()
         blame = "".join(f" It grew most in layer {name}." for name in layers)
         yield finding._replace(names=layers, details=finding.details + blame)
 
 
-def _follows_the_norm(run: RunData, key: str) -> bool:
+def _follows_the_norm(run: Run, key: str) -> bool:
     """Adam and its kin divide by the gradient's size, so a clip on every step does not slow them."""
     number = re.match(r"grad/opt(\d+)/", key)
     optimizers = run.optimizers[int(number[1]) :][:1] if number else run.optimizers
     return all(re.search("(?<!Sign)SGD$", str(each.get("class"))) for each in optimizers)  # also if none is recorded
 
 
-def clipping(run: RunData) -> Iterator[Finding]:
+def clipping(run: Run) -> Iterator[Finding]:
     for key in matching(run.metrics, GRAD + "clip_rate"):
         rates = finite(run.metrics, key)
         steps = rates.index.to_numpy()

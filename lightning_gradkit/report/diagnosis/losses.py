@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 
 from .. import keys
-from ..data import RunData
 from ..keys import RATES, RETURNED_VALIDATION, finite, matching, training_loss, validation_losses
-from . import evidence
-from .evidence import Finding, head, median, shifted, tail, times, when
+from ..run import Run
+from .evidence import Finding, head, median, shifted, spike_finding, tail, times, usual_level, when
 
 _MOST_JUMPS = 1000
+_LEAST_ROWS = 6  # to compare the early loss with the late one
 _LAST_STEPS = 3  # fewer non-finite steps at a run's end may be one bad batch
 
 
-def rate_jumps(run: RunData) -> Iterator[Finding]:
+def rate_jumps(run: Run) -> Iterator[Finding]:
     for key in matching(run.metrics, "lr/max") + matching(run.metrics, RATES):
         rates = finite(run.metrics, key)
         jumps = _harmful(run, rates, _jumps(rates))
@@ -47,11 +47,12 @@ def _jumps(rates: pd.Series) -> np.ndarray:
     return np.flatnonzero((factor >= 4 * expected) & (shifted(steps) >= 4))[:_MOST_JUMPS]
 
 
-def _harmful(run: RunData, rates: pd.Series, places: np.ndarray) -> list[int]:
+def _harmful(run: Run, rates: pd.Series, places: np.ndarray) -> list[int]:
     """A cyclic schedule also jumps, but only back to its peak, and does no harm."""
     if not len(places):
         return []
-    loss_spikes = _loss_spikes(run.metrics)[2].to_numpy()
+    peaks, _, spike_places = _loss_spikes(run.metrics)
+    loss_spikes = peaks.index.to_numpy()[spike_places]
     resumes = run.attempts["first_step"].iloc[1:].dropna().to_numpy(dtype=int)
     steps = rates.index.to_numpy()
     values = rates.to_numpy()
@@ -69,26 +70,32 @@ def _harmful(run: RunData, rates: pd.Series, places: np.ndarray) -> list[int]:
     return steps[jumps].tolist()
 
 
-def _loss_spikes(metrics: pd.DataFrame) -> tuple[pd.Series, np.ndarray, pd.Index]:
-    """The windows' peaks, their usual level, and the steps at which they stand out."""
+def _loss_spikes(metrics: pd.DataFrame) -> tuple[pd.Series, np.ndarray, np.ndarray]:
+    """The windows' peaks, their usual level, and the places of those that stand out."""
     peaks = finite(metrics, "loss/max" if "loss/max" in metrics else "loss/mean")
-    usual = evidence.usual_level(peaks, at_least=2)
+    usual = usual_level(peaks, at_least=2)
     excess = peaks.to_numpy() - usual
     stands_out = excess > np.fmax(abs(usual) / 2, (median(head(peaks)) - usual) / 4)
     if stands_out.any():
         stands_out &= excess > 15 * peaks.diff().abs().rolling(101, center=True, min_periods=1).median().to_numpy()
-    return peaks, usual, peaks.index[stands_out]
+    return peaks, usual, np.flatnonzero(stands_out)
 
 
-def has_diverged(run: RunData) -> bool:
+def has_diverged(run: Run) -> bool:
     """Whether the run ends with non-finite weights or steps, or with a loss far above its first."""
     with np.errstate(all="ignore"):
         return bool(_ends_nonfinite(run)) or _blown_up_loss(run) is not None
 
 
-def _blown_up_loss(run: RunData) -> str | None:
+def _blown_up_loss(run: Run) -> str | None:
     """The key of a loss that ends far above its first."""
-    if _has_blown_up(training_loss(run), _has_several_optimizers(run)):
+    means = training_loss(run)
+    if len(means) < _LEAST_ROWS:
+        has_blown_up = _has_grown_hundredfold(means)
+    else:
+        is_high = median(tail(means)) > 2 * abs(min(means.iloc[0], median(head(means))))
+        has_blown_up = is_high and _lasting_rise(run, means) is not None
+    if has_blown_up:
         return keys.training_loss_key(run)
     # The last row of training may hold one bad batch. A validation tells that the weights are ruined.
     return next((key for key in validation_losses(run) if _has_grown_hundredfold(run.metrics[key].dropna())), None)
@@ -98,7 +105,7 @@ def _has_grown_hundredfold(losses: pd.Series) -> bool:
     return len(losses) > 1 and losses.iloc[-1] > 100 * abs(losses.iloc[0]) > 0
 
 
-def _ends_nonfinite(run: RunData) -> bool:
+def _ends_nonfinite(run: Run) -> bool:
     last_steps = dict(zip(run.incidents["kind"], run.incidents["step"], strict=True))
     if last_steps.get("nonfinite_weights", -1) > last_steps.get("rollback", -1):
         return True
@@ -112,44 +119,31 @@ def _ends_nonfinite(run: RunData) -> bool:
     return run.status == "failed" or not len(good_steps) or run.steps - good_steps[-1] > _LAST_STEPS
 
 
-def _has_several_optimizers(run: RunData) -> bool:
-    """The loss is the sum of several optimizers' losses, which grows severalfold in a healthy GAN."""
-    return "loss/opt1/mean" in run.metrics
-
-
-def _has_blown_up(means: pd.Series, has_several_optimizers: bool) -> bool:
-    if len(means) < 6:
-        return _has_grown_hundredfold(means)
-    is_high = median(tail(means)) > 2 * abs(min(means.iloc[0], median(head(means))))
-    return is_high and _lasting_rise(means, has_several_optimizers) is not None
-
-
-def loss(run: RunData) -> Iterator[Finding]:
+def loss(run: Run) -> Iterator[Finding]:
     blown_up = _blown_up_loss(run)
     if blown_up in validation_losses(run) and any(validation_loss(run)):  # which tells more of the cause
         blown_up = None
     key = blown_up or keys.training_loss_key(run)
     means = run.metrics[key].dropna() if blown_up in validation_losses(run) else training_loss(run)
-    step = means.idxmin() if blown_up else _lasting_rise(means, _has_several_optimizers(run))
+    step = means.idxmin() if blown_up else _lasting_rise(run, means)
     if step is not None:
         headline = f"{'The run diverged: its' if blown_up else 'The'} loss rose and did not recover"
         details = f"It was {means[step]:.4g} around step {step}, and ends at {means.iloc[-1]:.4g}."
         cure = "Unless the task got harder, lower the learning rate, and go back to before the rise."
         yield Finding("loss_rose", step, [key], headline, details, cure)
-        return
-    peaks, usual, rows = _loss_spikes(run.metrics)
-    if len(rows := evidence.without_reported_episodes(rows, peaks, run.incidents)):
-        yield evidence.spike_finding(run, "loss_spike", "loss", peaks, pd.Series(usual, peaks.index)[rows])
+    elif finding := spike_finding(run, "loss_spike", "loss", *_loss_spikes(run.metrics)):
+        yield finding
 
 
-def _lasting_rise(means: pd.Series, has_several_optimizers: bool) -> int | None:
+def _lasting_rise(run: Run, means: pd.Series) -> int | None:
     """The step of the lowest loss before it."""
-    if len(means) < 6:
+    if len(means) < _LEAST_ROWS:
         return None
     smooth = means.rolling(len(tail(means)), center=True, min_periods=2).median()
     best = np.fmin.reduce(smooth.to_numpy())
     late = median(tail(means))
-    least_rise = 10 * max(abs(best), 1) if has_several_optimizers else abs(best) / 4
+    # The sum of several optimizers' losses grows severalfold in a healthy GAN.
+    least_rise = 10 * max(abs(best), 1) if "loss/opt1/mean" in run.metrics else abs(best) / 4
     if not late - best > max(least_rise, (median(head(means)) - best) / 4):
         return None
     step = smooth.idxmin()
@@ -159,7 +153,7 @@ def _lasting_rise(means: pd.Series, has_several_optimizers: bool) -> int | None:
     return step if late - best > 6 * np.fmin(noise, median(means.diff().abs())) else None
 
 
-def validation_loss(run: RunData) -> Iterator[Finding]:
+def validation_loss(run: Run) -> Iterator[Finding]:
     for key in validation_losses(run):
         held_out = finite(run.metrics, key)
         values = held_out.to_numpy()
