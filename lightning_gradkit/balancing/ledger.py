@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from itertools import combinations
 from typing import Any
@@ -16,7 +16,7 @@ from ..core.window import Window
 from ..engine.callback import check_state_version
 from .gramian import GramianRule, WeightingState
 from .graph import LayerWatch
-from .probe import ProbeScale
+from .probe import Probe, ProbeScale
 from .rules import Reading, Rule
 
 CHECKPOINT_KEY = "gradkit_loss_weights"
@@ -61,20 +61,27 @@ class Ledger:
                 self.weighting.follow(rule.weighting)
         return self.rule
 
-    def is_due(self, names: Sequence[str], rule: Rule) -> bool:
+    def weigh(
+        self, module: Any, listed: dict[str, Tensor], rule: Rule, is_training: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The weights, and the terms that they are for. A training call probes the gradients if that is due."""
+        losses = {name: listed[name] for name in rule.kit_order(listed)}
+        first = next(iter(losses.values()))
+        is_new_call = is_training and not self.is_repeating
         period = rule.every_n_steps
-        return any(self.calls_since_probe.get(name, period) >= period for name in names)
+        if is_new_call and any(self.calls_since_probe.get(name, period) >= period for name in losses):
+            probe = Probe(losses, self.watch or LayerWatch(module), module, rule.reuse_gradients)
+            self._update(rule, probe.read(list(listed), self.scales))
+            if rule.reuse_gradients:
+                self.not_reused.update(losses.keys() - probe.replays.keys())
+            losses = losses | probe.replays
+        elif is_new_call:
+            for name in losses:
+                self.calls_since_probe[name] += 1
+                self.windows[f"weight/{name}"].add(self._entry(name, "weight", 1.0, first.device))
+        return [self._entry(name, "weight", 1.0, first.device).to(first.dtype) for name in losses], [*losses.values()]
 
-    def weights(self, names: Sequence[str], like: Tensor) -> list[Tensor]:
-        return [self._entry(name, "weight", 1.0, like.device).to(like.dtype) for name in names]
-
-    def hold(self, names: Sequence[str], device: torch.device) -> None:
-        """Count a training call between two probes."""
-        for name in names:
-            self.calls_since_probe[name] += 1
-            self.windows[f"weight/{name}"].add(self._entry(name, "weight", 1.0, device))
-
-    def update(self, rule: Rule, reading: Reading) -> None:
+    def _update(self, rule: Rule, reading: Reading) -> None:
         """Take in a probe, unless anything that follows from it is not finite. Reads nothing from the device."""
         names = reading.names
         device = reading.norms.device

@@ -12,9 +12,8 @@ from ..engine.coordinator import enlist, status_of
 from ..engine.framework import check_import_name, pl
 from . import compat
 from .callback import Balanced, LossWeightLog
-from .graph import Layer, LayerWatch
+from .graph import Layer
 from .ledger import CHECKPOINT_KEY, Ledger, ledger_of
-from .probe import Probe
 from .rules import NormRatio, PairRatio, Rule
 
 
@@ -83,9 +82,11 @@ class AdaptiveLossMixin(Balanced):
             name: Names the weight in logs and checkpoints. Without it, the calls of a step are "other",
                 "other2" and so on, in their order.
         """
-        names = _pair_names(ledger_of(self), name, _is_training(self))
+        ledger = ledger_of(self)
+        is_training = _is_training(self)
+        names = _pair_names(ledger, name, is_training)
         losses = _means(dict(zip(names, (reference_loss, other_loss), strict=True)))
-        weights, _ = _weigh(self, losses, PairRatio(eps, max_weight))
+        weights, _ = ledger.weigh(self, losses, PairRatio(eps, max_weight), is_training)
         return weights[1].clone()  # the caller may change it
 
     @torch.compiler.disable
@@ -93,27 +94,11 @@ class AdaptiveLossMixin(Balanced):
         """Return the weighted sum of the losses' means, by the rule from ``configure_loss_balancer``."""
         if not (isinstance(losses, Mapping) and losses and all(isinstance(name, str) for name in losses)):
             raise TypeError('balance_losses takes losses by name, such as {"rec": rec_loss, "gan": gan_loss}.')
-        weights, terms = _weigh(self, _means(losses), ledger_of(self).configured_rule(self.configure_loss_balancer))
-        first, *others = (term * weight for term, weight in zip(terms.values(), weights, strict=True))
+        ledger = ledger_of(self)
+        rule = ledger.configured_rule(self.configure_loss_balancer)
+        weights, terms = ledger.weigh(self, _means(losses), rule, _is_training(self))
+        first, *others = (term * weight for term, weight in zip(terms, weights, strict=True))
         return sum(others, first)
-
-
-def _weigh(module: Any, listed: dict[str, Tensor], rule: Rule) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The weights, and the terms that they are for."""
-    ledger = ledger_of(module)
-    names = rule.kit_order(listed)
-    losses = {name: listed[name] for name in names}
-    first = losses[names[0]]
-    if ledger.is_repeating or not _is_training(module):
-        return ledger.weights(names, first), losses
-    if not ledger.is_due(names, rule):
-        ledger.hold(names, first.device)
-        return ledger.weights(names, first), losses
-    probe = Probe(losses, ledger.watch or LayerWatch(module), module, rule.reuse_gradients)
-    ledger.update(rule, probe.read(list(listed), ledger.scales))
-    if rule.reuse_gradients:
-        ledger.not_reused.update(losses.keys() - probe.replays.keys())
-    return ledger.weights(names, first), losses | probe.replays
 
 
 def _is_training(module: Any) -> bool:
