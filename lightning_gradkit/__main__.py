@@ -49,12 +49,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             return _report(args.run, args.output)
         if args.command == "compare":
             return _compare(args.runs, args.output)
-        from .demo.comparison import Comparison
+        from .demo.comparison import Demo
 
-        comparison = Comparison(args.text, args.steps, args.output)
+        demo = Demo(args.text, args.steps, args.output)
     except (OSError, ValueError, ImportError) as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    comparison.run()
+    demo.run()
 
 
 if __name__ == "__main__":

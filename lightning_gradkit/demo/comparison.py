@@ -46,7 +46,7 @@ class ValidationLosses(pl.Callback):
         self._bar.close()
 
 
-class Comparison:
+class Demo:
     """Checks its arguments at once, so that ``run`` has nothing left to refuse."""
 
     def __init__(self, text: Path | None, steps: int, output: Path) -> None:

@@ -1,6 +1,7 @@
 """Batches of real text, some of them spoiled."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -30,26 +31,17 @@ def read_text(path: str | Path | None = None) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+@dataclass(eq=False)
 class Batches(Dataset[tuple[Tensor, Tensor]]):
     """Batch i depends on the seed and on i alone, so every method sees the same data."""
 
-    def __init__(
-        self,
-        text: Tensor,
-        count: int,
-        batch_size: int,
-        seed: int,
-        weights: Mapping[int, float] | None = None,
-        garbage: Collection[int] = (),
-        empty: Collection[int] = (),
-    ) -> None:
-        self.text = text
-        self.count = count
-        self.batch_size = batch_size
-        self.seed = seed
-        self.weights = weights or {}
-        self.garbage = garbage
-        self.empty = empty
+    text: Tensor
+    count: int
+    batch_size: int
+    seed: int
+    weights: Mapping[int, float] = field(default_factory=dict)
+    garbage: Collection[int] = ()
+    empty: Collection[int] = ()
 
     def __len__(self) -> int:
         return self.count
@@ -83,6 +75,6 @@ def loaders(
         empty: Those in which one row is all padding, which only ``FaultyTransformer`` takes.
     """
     split = len(text) * 9 // 10
-    training = Batches(text[:split], steps, batch_size, seed + 1, weights, garbage, empty)
+    training = Batches(text[:split], steps, batch_size, seed + 1, weights or {}, garbage, empty)
     validation = Batches(text[split:], 16, 32, 0)
     return DataLoader(training, batch_size=None), DataLoader(validation, batch_size=None)
