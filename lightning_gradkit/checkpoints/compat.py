@@ -66,8 +66,10 @@ def lightnings_last_files(trainer: Any) -> Iterator[tuple[str, str]]:
             yield str(each.dirpath), rf"{re.escape(each.CHECKPOINT_NAME_LAST)}.*{re.escape(each.FILE_EXTENSION)}"
 
 
-def may_stand_for_last(trainer: pl.Trainer, path: str) -> bool:
+def may_stand_for_last(trainer: pl.Trainer, path: Any) -> bool:
     """Whether Lightning's answer to "last" may be this: the newest of its own files and of ``LAST_PLACEHOLDER``."""
+    if path is None:
+        return not os.path.exists(LAST_PLACEHOLDER)  # as in a package that is imported from an archive
     patterns = (pattern for _, pattern in lightnings_last_files(trainer))
     return path == LAST_PLACEHOLDER or any(re.fullmatch(each, os.path.basename(path)) for each in patterns)
 

@@ -104,7 +104,7 @@ class Start:
 
     def _choose_for_all(self, path: Any) -> Any:
         """Rank 0's answer on all ranks, or its error. An outage must never read as "there is no checkpoint"."""
-        if path is not None and not compat.may_stand_for_last(self._trainer, str(path)):
+        if not compat.may_stand_for_last(self._trainer, path):
             self._asks_for_last = False  # that was an earlier fit, which failed before its ``setup``
         found = None
         error = None

@@ -175,7 +175,9 @@ def test_last_takes_lightnings_last_file_unless_it_is_cut():
     assert start_of(fit(ckpt="last")) == "iter_2.ckpt"
 
 
-def test_a_fit_that_failed_early_does_not_leave_its_last_to_the_next():
+@pytest.mark.filterwarnings("ignore:.*earlier run")
+@pytest.mark.parametrize("named", ["saved/iter_2.ckpt", None])
+def test_a_fit_that_failed_early_does_not_leave_its_last_to_the_next(named):
     class Unprepared(Noisy):
         def prepare_data(self):
             raise KeyError
@@ -184,8 +186,8 @@ def test_a_fit_that_failed_early_does_not_leave_its_last_to_the_next():
     trainer = make_trainer(gk.StepCheckpoint(2, "saved"), enable_checkpointing=True, max_steps=4)
     with pytest.raises(KeyError):
         trainer.fit(Unprepared(), shuffled()(), ckpt_path="last")
-    trainer.fit(Noisy(), shuffled()(), ckpt_path="saved/iter_2.ckpt")
-    assert trainer.ckpt_path == "saved/iter_2.ckpt"
+    trainer.fit(Noisy(), shuffled()(), ckpt_path=named)
+    assert trainer.ckpt_path == named
 
 
 def test_a_plugins_own_format_is_resumed_pruned_and_never_overwritten():
