@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -29,37 +30,37 @@ class Background:
 
     def __init__(self, trainer: pl.Trainer, undo: ExitStack) -> None:
         self._trainer = trainer
-        self._staging = Staging()
-        self._own = OwnGroup(trainer, undo) if compat.writes_shards(trainer) else None
+        self._buffers: list[Tensor] = []
+        self._shard_group = OwnGroup(trainer, undo) if compat.writes_shards(trainer) else None
         self._thread = undo.enter_context(ThreadPoolExecutor(1, thread_name_prefix="gradkit-checkpoint"))
 
-    def start(self, write: Write, edit: Callable[[Checkpoint], None], afterwards: Callable[[Write], None]) -> Future:
-        """Begin ``write``, and leave all that needs the disk to the thread."""
+    def start(self, write: Write, edit: Callable[[Checkpoint], None], finish: Callable[[], None]) -> Future:
+        """Begin ``write``, and leave all that needs the disk to the thread, which ends with ``finish``."""
         put_off: list[Callable[[], None]] = []
 
         def store_later(checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> None:
-            assemble = self._staging.copy(checkpoint)
+            put_off.append(partial(store_copy, copy_to_host(checkpoint, self._buffers), *args, **kwargs))
 
-            def store() -> None:
-                copied = assemble()
-                write.attempt(lambda: write.store(copied, *args, in_thread=True, **kwargs), copied)
-
-            put_off.append(store)
+        def store_copy(assemble: Callable[[], Checkpoint], *args: Any, **kwargs: Any) -> None:
+            checkpoint = assemble()
+            with write.keeping_errors(checkpoint):
+                write.store(checkpoint, *args, **kwargs)
 
         def store_shards_later(state: dict[str, Any], path: Path) -> None:
-            assert self._own is not None
-            put_off.append(_save_shards(state, path, self._own.group).result)
+            assert self._shard_group is not None
+            put_off.append(_save_shards(state, path, self._shard_group.group).result)
 
-        def finish() -> None:
+        def in_the_thread() -> None:
             for work in put_off:
-                write.attempt(work)
-            afterwards(write)
+                with write.keeping_errors():
+                    work()
+            finish()
 
         with ExitStack() as undo:
-            if self._own is not None and self._own.group is not None:
+            if self._shard_group is not None and self._shard_group.group is not None:
                 compat.replace_shard_writer(undo, self._trainer, store_shards_later)
-            write.begin(store_later, edit)
-        return self._thread.submit(finish)
+            write.begin(edit, store_later)
+        return self._thread.submit(in_the_thread)
 
 
 def _save_shards(state: dict[str, Any], path: Path, group: Any) -> Any:
@@ -78,43 +79,30 @@ def _copy_unless_on_device(value: Any) -> Any:
     return value if isinstance(value, Tensor) and value.device.type != "cpu" else deepcopy(value)
 
 
-class Staging:
-    """Copies by pickling, so it finds what ``torch.save`` will: tensors inside any object, and shared storage.
+def copy_to_host(checkpoint: Checkpoint, buffers: list[Tensor]) -> Callable[[], Checkpoint]:
+    """Copy by pickling, which finds what ``torch.save`` will: tensors inside any object, and shared storage.
 
-    Its buffers are kept from one save to the next. torch's stager does the like only from release 2.9 on.
+    Returns a function that puts the copy together. It is valid until ``buffers`` are used for the next one.
+    torch's stager keeps its buffers in this way only from release 2.9 on.
     """
-
-    def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
-
-    def copy(self, checkpoint: dict[str, Any]) -> Callable[[], dict[str, Any]]:
-        """Returns a function that puts the copy together. It is valid until the next call."""
-        stream = io.BytesIO()
-        pickler = _Splitter(stream, self._buffer)
-        pickler.dump(checkpoint)
-        for device in pickler.busy_devices:
-            torch.cuda.current_stream(device).synchronize()
-        del self._buffers[len(pickler.storages) :]
-        joiner = _Joiner(io.BytesIO(stream.getvalue()), pickler.set_aside)
-        return joiner.load
-
-    def _buffer(self, position: int, source: Tensor) -> Tensor:
-        if position == len(self._buffers) or len(self._buffers[position]) != len(source):
-            buffer = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=source.is_cuda)
-            self._buffers[position : position + 1] = [buffer]
-        return self._buffers[position]
+    stream = io.BytesIO()
+    pickler = _Splitter(stream, buffers)
+    pickler.dump(checkpoint)
+    for device in {device for device, _, _ in pickler.storages if device.type == "cuda"}:
+        torch.cuda.current_stream(device).synchronize()
+    del buffers[len(pickler.storages) :]
+    return _Joiner(io.BytesIO(stream.getvalue()), pickler.set_aside).load
 
 
 class _Splitter(pickle.Pickler):
     """Pickles all but the tensors' memory, which it copies into buffers."""
 
-    def __init__(self, stream: io.BytesIO, buffer_for: Callable[[int, Tensor], Tensor]) -> None:
+    def __init__(self, stream: io.BytesIO, buffers: list[Tensor]) -> None:
         super().__init__(stream)
-        self._buffer_for = buffer_for
+        self._buffers = buffers
         self.set_aside: list[Any] = []
         # By device, address and size: the source, held so that its address is not used again, and the copy.
         self.storages: dict[tuple[torch.device, int, int], tuple[Tensor, Tensor]] = {}
-        self.busy_devices: set[torch.device] = set()
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, FunctionType):  # whether it can be saved is for the plugin to say
@@ -132,13 +120,17 @@ class _Splitter(pickle.Pickler):
         key = (tensor.device, storage.data_ptr(), storage.nbytes())
         if key not in self.storages:
             source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            buffer = self._buffer_for(len(self.storages), source)
-            self.storages[key] = (source, buffer.copy_(source, non_blocking=source.is_cuda))
-            if source.is_cuda:
-                self.busy_devices.add(source.device)
+            self.storages[key] = (source, self._next_buffer(source).copy_(source, non_blocking=source.is_cuda))
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
         view.set_(self.storages[key][1].untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
         return view.requires_grad_(tensor.requires_grad)
+
+    def _next_buffer(self, source: Tensor) -> Tensor:
+        position = len(self.storages)
+        if position == len(self._buffers) or len(self._buffers[position]) != len(source):
+            buffer = torch.empty(len(source), dtype=torch.uint8, device="cpu", pin_memory=source.is_cuda)
+            self._buffers[position : position + 1] = [buffer]
+        return self._buffers[position]
 
 
 class _Joiner(pickle.Unpickler):

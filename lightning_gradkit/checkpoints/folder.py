@@ -8,7 +8,8 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -17,6 +18,7 @@ from ..engine.framework import pl
 from ..storage import checkpoint_archive, paths
 from ..storage.outages import patiently
 
+_Answer = TypeVar("_Answer")
 _ABANDONED_SECONDS = 3600  # a draft that has not grown for so long is no other run's save in progress
 
 
@@ -62,46 +64,34 @@ class Label(NamedTuple):
 
 
 class Folder:
-    """Every method raises if the storage does not answer."""
+    """Looking into it raises if the storage does not answer: after some seconds if ``is_patient``, or else at once."""
 
-    def __init__(self, trainer: pl.Trainer, location: str, extension: str) -> None:
+    def __init__(self, trainer: pl.Trainer, location: str, extension: str, is_patient: bool = True) -> None:
         self.location = location
         self.extension = extension
-        self._any_format = has_own_plugin(trainer)
+        self.has_any_format = has_own_plugin(trainer)
+        self._is_patient = is_patient
 
-    def path(self, name: str) -> str:
-        return paths.join(self.location, name)
+    def ask(self, question: Callable[..., _Answer], *args: Any) -> _Answer:
+        return patiently(question, *args) if self._is_patient else question(*args)
 
-    def named(self, pattern: str) -> list[re.Match[str]]:
-        return [match for name in paths.sizes_in(self.location) if (match := re.fullmatch(pattern, name))]
+    def matches(self, pattern: str) -> list[re.Match[str]]:
+        return [match for name in self.ask(paths.sizes_in, self.location) if (match := re.fullmatch(pattern, name))]
 
-    def updates_by_name(self) -> dict[str, int]:
-        return {match[0]: int(match[1]) for match in self.named(rf"iter_(\d+)(?:-v\d+)?{re.escape(self.extension)}")}
+    def checkpoints(self) -> list["File"]:
+        """Those that are named as a StepCheckpoint's."""
+        matches = self.matches(rf"iter_(\d+)(?:-v\d+)?{re.escape(self.extension)}")
+        return [File(self, match[0], int(match[1])) for match in matches]
 
-    def label(self, name: str) -> Label | None:
-        """None if the file is missing or cut short."""
-        outline = checkpoint_archive.outline(self.path(name), self._any_format)
-        return None if outline is None else Label.of(outline)
-
-    def is_intact(self, name: str) -> bool:
-        return checkpoint_archive.is_intact(self.path(name), self._any_format)
-
-    def time_written(self, name: str) -> float:
-        part = checkpoint_archive.last_written_part(self.path(name))
-        filesystem, path = paths.open_filesystem(part or self.path(name))
-        try:
-            return filesystem.modified(path).timestamp()
-        except (FileNotFoundError, IsADirectoryError, NotImplementedError):  # gone, unfinished, or there are no times
-            return 0.0
-
-    def goes_beyond(self, start: Label, run: str | None, updates: int) -> bool:
-        """Whether the run has left a later checkpoint here from which it could go on."""
-        for name in [name for name, count in patiently(self.updates_by_name).items() if count > updates]:
-            label = patiently(self.label, name)
-            if label is None or not label.may_be_of(run) or label.nonfinite.parameters > start.nonfinite.parameters:
+    def goes_beyond(self, state: Mapping[str, Any], global_step: int | None) -> bool:
+        """Whether the run that stored this ``state`` has left a later checkpoint here, from which it could go on."""
+        nonfinite = NonFinite(*state.get("nonfinite", ()))
+        for file in self.checkpoints():
+            label = file.label if (file.updates or 0) > state["updates"] else None
+            if label is None or not label.may_be_of(state.get("run")):
                 continue
-            is_same_step = label.global_step is not None and label.global_step == start.global_step
-            if not is_same_step and patiently(self.is_intact, name):
+            is_same_step = label.global_step is not None and label.global_step == global_step
+            if not is_same_step and label.nonfinite.parameters <= nonfinite.parameters and file.is_intact:
                 return True
         return False
 
@@ -110,17 +100,48 @@ class Folder:
         if paths.is_url(self.location):
             return
         filesystem = LocalFileSystem()
-        for match in self.named(rf"(iter_[\w-]+{re.escape(self.extension)})(\.\w+)?{re.escape(PARTIAL)}"):
-            draft = self.path(match[0])
+        for match in self.matches(rf"(iter_[\w-]+{re.escape(self.extension)})(\.\w+)?{re.escape(PARTIAL)}"):
+            draft = File(self, match[0]).path
             changed = max(info["mtime"] for info in [filesystem.info(draft), *filesystem.ls(draft, detail=True)])
             if match[1] == just_written or time.time() - changed > _ABANDONED_SECONDS:
                 filesystem.rm(draft, recursive=True)
+
+
+@dataclass(eq=False)
+class File:
+    """One look at a checkpoint, which need not exist. To look again, make another."""
+
+    folder: Folder
+    name: str
+    updates: int | None = None  # where the name gives it
+
+    @property
+    def path(self) -> str:
+        return paths.join(self.folder.location, self.name)
+
+    @cached_property
+    def label(self) -> Label | None:
+        """None if the file is missing or cut short."""
+        outline = self.folder.ask(checkpoint_archive.outline, self.path, self.folder.has_any_format)
+        return None if outline is None else Label.of(outline)
+
+    @cached_property
+    def is_intact(self) -> bool:
+        return self.folder.ask(checkpoint_archive.is_intact, self.path, self.folder.has_any_format)
+
+    @cached_property
+    def time_written(self) -> float:
+        return self.folder.ask(checkpoint_archive.time_written, self.path)
 
 
 class OwnFile(NamedTuple):
     name: str
     writer: str | None
     nonfinite: NonFinite
+
+    def has_written(self, label: Label | None) -> bool:
+        """A name that a run has given up may be another's by now. Where a file cannot say, the run's list decides."""
+        return label is not None and (not label.runs or label.writer == self.writer)
 
 
 @dataclass
@@ -151,32 +172,22 @@ class OwnFiles:
         """A file goes only once a newer one is whole, and never if it has the newest finite weights."""
         if len(self.files) <= keep_last:
             return
-        newest_first = self.files[::-1]
+        newest_first = {own: File(folder, own.name) for own in reversed(self.files)}
         # The user's plugin may still be writing the latest ones.
-        newest = next((file for file in newest_first if _is_there(folder, file)), None)
+        newest = next((own for own, file in newest_first.items() if own.has_written(file.label)), None)
         if newest is None:
             return
         most_finite = next(
-            file
-            for file in sorted(newest_first, key=lambda file: file.nonfinite)
-            if file is newest or (_is_there(folder, file) and folder.is_intact(file.name))
+            own
+            for own in sorted(newest_first, key=lambda own: own.nonfinite)
+            if own is newest or (own.has_written(newest_first[own].label) and newest_first[own].is_intact)
         )
-        for file in self.files[: min(self.files.index(newest), len(self.files) - keep_last)]:
-            if file is most_finite:
+        for own in self.files[: min(self.files.index(newest), len(self.files) - keep_last)]:
+            if own is most_finite:
                 continue
-            label = folder.label(file.name)
-            if label is None or _has_written(file, label):
-                remove(folder.path(file.name))
-                if paths.info(folder.path(file.name)) is not None:  # Lightning takes an outage for "already gone"
+            file = File(folder, own.name)  # a new look, as the checks above may have taken minutes
+            if file.label is None or own.has_written(file.label):
+                remove(file.path)
+                if paths.info(file.path) is not None:  # Lightning takes an outage for "already gone"
                     continue
-            self.files = [other for other in self.files if other is not file]
-
-
-def _is_there(folder: Folder, file: OwnFile) -> bool:
-    label = folder.label(file.name)
-    return label is not None and _has_written(file, label)
-
-
-def _has_written(file: OwnFile, label: Label) -> bool:
-    """A name that a run has given up may be another's by now. Where a file cannot say, the run's list decides."""
-    return not label.runs or label.writer == file.writer
+            self.files = [other for other in self.files if other is not own]

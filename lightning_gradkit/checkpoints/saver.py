@@ -24,7 +24,7 @@ from ..storage.outages import tolerate_outage
 from ..storage.secrets import without_login
 from . import compat
 from .background import Background
-from .folder import Folder, NonFinite, OwnFile, OwnFiles, new_id
+from .folder import File, Folder, NonFinite, OwnFile, OwnFiles, new_id
 from .loss_history import LossHistory
 
 _SECONDS_A_MINUTE = 60
@@ -32,19 +32,20 @@ _WEIGHTS_KEYS = ("state_dict", "current_model_state")  # Lightning's WeightAvera
 
 
 @dataclass
-class Progress:
+class RunSoFar:
     """What a StepCheckpoint knows of its run, across fits and resumes."""
 
-    history: LossHistory
-    files: OwnFiles = field(default_factory=OwnFiles)
     updates: int = 0
     global_step: int = 0
+    history: LossHistory = field(default_factory=LossHistory)
+    files: OwnFiles = field(default_factory=OwnFiles)
 
 
 @dataclass
-class _InFlight:
+class _Save:
     write: Write
-    saved_before: float  # the updates of the latest checkpoint that is known to be there
+    updates: int
+    file: OwnFile
     thread: Future | None = None
 
 
@@ -52,35 +53,30 @@ class Saver:
     """``save`` and ``settle`` are for all ranks together. ``on_saved`` gets the path of each finished checkpoint."""
 
     def __init__(
-        self, callback: Any, progress: Progress, trainer: pl.Trainer, undo: ExitStack, on_saved: Callable[[str], None]
+        self, callback: Any, run: RunSoFar, trainer: pl.Trainer, undo: ExitStack, on_saved: Callable[[str], None]
     ) -> None:
         self.callback = callback
-        self.progress = progress
-        self.folder = Folder(trainer, str(callback.dirpath), callback.FILE_EXTENSION)
-        self.started = 0
+        self.run = run
+        self.folder = Folder(trainer, str(callback.dirpath), callback.FILE_EXTENSION, is_patient=False)
+        self.saves_begun = 0
+        self.last_write: Write | None = None  # that succeeded
         self._trainer = trainer
         self._on_saved = on_saved
         self._writer = new_id()
         self._saved_updates = math.inf  # nothing is new before training starts
         self._last_time = time.monotonic()
-        self._last_write: Write | None = None  # that succeeded
-        self._in_flight: _InFlight | None = None
-        self._new_file = OwnFile("", None, NonFinite())  # the one in flight
+        self._in_flight: _Save | None = None
         undo.callback(self._abandon)  # runs after the thread below has finished
         is_asked_by_plugin = type(trainer.strategy.checkpoint_io) is pl.plugins.AsyncCheckpointIO
         self._background = Background(trainer, undo) if callback.background or is_asked_by_plugin else None
 
     def start_training(self) -> None:
-        self._saved_updates = self.progress.updates
+        self._saved_updates = self.run.updates
         self._last_time = time.monotonic()
 
     @property
-    def has_saved(self) -> bool:
-        return self._last_write is not None
-
-    @property
     def has_unsaved_updates(self) -> bool:
-        return self.progress.updates > self._saved_updates
+        return self.run.updates > (self._in_flight.updates if self._in_flight else self._saved_updates)
 
     @property
     def is_due_by_the_clock(self) -> bool:
@@ -88,78 +84,74 @@ class Saver:
         return minutes is not None and time.monotonic() - self._last_time >= minutes * _SECONDS_A_MINUTE
 
     @property
-    def finished(self) -> int:
-        """How many of the saves that were ``started`` this rank is done with."""
+    def saves_over(self) -> int:
+        """On this rank."""
         thread = self._in_flight and self._in_flight.thread
-        return self.started - bool(thread and not thread.done())
+        return self.saves_begun - bool(thread and not thread.done())
 
     def save(self, at_once: bool = False) -> None:
         self.settle()
-        if self._trainer.fast_dev_run:  # type: ignore[attr-defined]
+        trainer = self._trainer
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        progress = self.progress
-        progress.history.settle(self._trainer, progress.updates)
-        wanted = self.folder.path(f"iter_{progress.updates}{self.folder.extension}")
-        write = Write(self._trainer, free_path(self._trainer, wanted, self._is_free), self._last_write)
-        in_flight = _InFlight(write, self._saved_updates)
-        label = partial(self._label, write.path)
+        updates = self.run.updates
+        self.run.history.pool(trainer, updates)
+        path = free_path(trainer, File(self.folder, f"iter_{updates}{self.folder.extension}").path, self._is_free)
+        save = _Save(Write(trainer, path, self.last_write), updates, OwnFile(_name_of(path), self._writer, NonFinite()))
         if self._background is None or at_once:
-            write.begin(edit=label)
-            self._finish(write)
+            save.write.begin(partial(self._label, save))
+            self._finish(save)
         else:
-            in_flight.thread = self._background.start(write, label, self._finish)
-        self._in_flight = in_flight
-        self.started += 1
-        self._saved_updates = progress.updates
+            save.thread = self._background.start(save.write, partial(self._label, save), partial(self._finish, save))
+        self._in_flight = save
+        self.saves_begun += 1
         self._last_time = time.monotonic()
-        if in_flight.thread is None:
+        if save.thread is None:
             self.settle()
-
-    def settle(self) -> None:
-        """Wait for the save in flight, and agree on how it went."""
-        if (in_flight := self._in_flight) is None:
-            return
-        if in_flight.thread is not None:
-            in_flight.thread.result()
-        self._in_flight = None
-        if in_flight.write.conclude():
-            self._last_write = in_flight.write
-            self._on_saved(in_flight.write.path)
-        else:
-            self._saved_updates = in_flight.saved_before
 
     def _is_free(self, path: str) -> bool:
         """Only what is damaged is replaced, or what this very fit has saved of the same update."""
-        name = _name_of(path)
-        label = self.folder.label(name)
-        if label is None or label.writer == self._writer:
+        file = File(self.folder, _name_of(path))
+        if file.label is None or file.label.writer == self._writer:
             return True
-        return self.progress.files.run in label.runs and not self.folder.is_intact(name)
+        return self.run.files.run in file.label.runs and not file.is_intact
 
-    def _label(self, path: str, checkpoint: Checkpoint) -> None:
+    def _label(self, save: _Save, checkpoint: Checkpoint) -> None:
         """Have the finished checkpoint say who wrote it, and how finite its weights are."""
         trainer = self._trainer
         is_written_here = trainer.is_global_zero or compat.writes_shards(trainer)
         own = count_nonfinite(checkpoint, trainer.lightning_module) if is_written_here else NonFinite()
         nonfinite = NonFinite(*map(int, max(gather_numbers(trainer, list(own)))))
-        self._new_file = OwnFile(_name_of(path), self._writer, nonfinite)
+        save.file = save.file._replace(nonfinite=nonfinite)
+        path = without_login(save.write.path)
         state = checkpoint.get("callbacks", {}).get(self.callback.state_key, {})
-        state.update(writer=self._writer, nonfinite=list(nonfinite))
-        state.update(best_model_path=without_login(path), last_model_path=without_login(path))
+        state.update(writer=self._writer, nonfinite=list(nonfinite), best_model_path=path, last_model_path=path)
         if self.callback.keep_last is not None:
-            state.update(self.progress.files.with_file(self._new_file).state())
+            state.update(self.run.files.with_file(save.file).state())
 
-    def _finish(self, write: Write) -> None:
+    def _finish(self, save: _Save) -> None:
         """Needs no other rank, and may run in a thread."""
-        write.finish(self._is_free)
-        if not self._trainer.is_global_zero or write.has_failed:
+        save.write.finish(self._is_free)
+        if not self._trainer.is_global_zero or save.write.has_failed:
             return
-        files = self.progress.files
+        files = self.run.files
         with tolerate_outage("Deleting old checkpoints"):
             if self.callback.keep_last is not None:
-                files.files = files.with_file(self._new_file).files
+                files.files = files.with_file(save.file).files
                 files.prune(self.folder, self.callback.keep_last, self._trainer.strategy.remove_checkpoint)
-            self.folder.remove_abandoned_drafts(self._new_file.name)
+            self.folder.remove_abandoned_drafts(save.file.name)
+
+    def settle(self) -> None:
+        """Wait for the save in flight, and agree on how it went."""
+        if (save := self._in_flight) is None:
+            return
+        if save.thread is not None:
+            save.thread.result()
+        self._in_flight = None
+        if save.write.conclude():
+            self._saved_updates = save.updates
+            self.last_write = save.write
+            self._on_saved(save.write.path)
 
     def _abandon(self) -> None:
         """After an exception, when the ranks cannot agree any more."""

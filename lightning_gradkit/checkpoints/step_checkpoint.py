@@ -1,6 +1,8 @@
 """A checkpoint every N updates and on pre-emption, from which a run resumes exactly."""
 
+import math
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -9,7 +11,7 @@ from weakref import WeakSet
 
 from ..core import arguments
 from ..engine.callback import KitCallback, check_state_version, states_under_other_keys
-from ..engine.checkpoint_files import Checkpoint, refuse_url_without_plugin
+from ..engine.checkpoint_files import Checkpoint, has_own_plugin, refuse_url_without_plugin, writing_plugin
 from ..engine.collectives import has_ranks, value_of_rank
 from ..engine.coordinator import (
     callbacks_of,
@@ -21,7 +23,7 @@ from ..engine.coordinator import (
 )
 from ..engine.framework import check_import_name, pl, warn_on_rank_zero
 from ..engine.losses import batch_loss
-from ..engine.patches import shadow
+from ..engine.patches import shadow, wrap
 from ..engine.pickling import Picklable
 from ..resume.exact_resume import ExactResume
 from ..resume.weights import is_swa_statistics_epoch
@@ -29,14 +31,13 @@ from ..storage import paths
 from ..storage.outages import tolerate_outage, warn_of_outage
 from ..storage.secrets import without_login
 from . import compat
-from .folder import Folder, Label, OwnFiles
+from .folder import Folder, OwnFiles
 from .loss_history import LossHistory
 from .save_points import SavePoints
-from .saver import Progress, Saver, count_nonfinite
+from .saver import RunSoFar, Saver, count_nonfinite
 from .start import Start
 
 _VERSION = 3
-_HISTORY_POINTS = 2048
 _POOL_LOSSES_EVERY = 256  # updates
 _PATH_FIELDS = ("dirpath", "best_model_path", "last_model_path")
 _asking_for_last: "WeakSet[pl.Trainer]" = WeakSet()  # from Lightning's question until ``setup``
@@ -107,43 +108,47 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         self.dirpath = location if location is None or paths.is_url(location) else os.path.realpath(location)
         self._is_dirpath_given = location is not None
         self._resume = ExactResume()
-        self._progress = Progress(LossHistory(_HISTORY_POINTS))
+        self._run_so_far = RunSoFar()
         self._saver: Saver | None = None  # these two during a fit
         self._points: SavePoints | None = None
+
+    # Stored state
 
     @property
     def loss_history(self) -> dict[str, Any]:
         """Up to the latest checkpoint at least: ``loss`` holds means over ``stride`` updates up to ``step``."""
-        return self._progress.history.state_dict()
+        return self._run_so_far.history.state()
 
     @property
     def state_key(self) -> str:
         return f"{type(self).__qualname__}{{'every_n_steps': {self.every_n_steps}}}"
 
     def state_dict(self) -> dict[str, Any]:
-        progress = self._progress
+        run = self._run_so_far
         state = {**super().state_dict(), **self._own_best}
         return {
             **state,
             **{name: state[name] and without_login(str(state[name])) for name in _PATH_FIELDS},
             "version": _VERSION,
-            "updates": int(progress.updates),
-            "global_step": int(progress.global_step),
-            "files": [file.name for file in progress.files.files],
+            "updates": int(run.updates),
+            "global_step": int(run.global_step),
+            "files": [file.name for file in run.files.files],
             "loss_history": self.loss_history,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_state_version(type(self).__name__, state_dict, _VERSION)
-        progress = self._progress
-        progress.updates = state_dict["updates"]
-        progress.global_step = state_dict["global_step"]
-        progress.history.load_state_dict(state_dict["loss_history"])
-        progress.files = OwnFiles.from_state(state_dict) if self._is_own_folder(state_dict) else OwnFiles()
+        run = self._run_so_far
+        run.updates = state_dict["updates"]
+        run.global_step = state_dict["global_step"]
+        run.history = LossHistory.from_state(state_dict["loss_history"])
+        run.files = OwnFiles.from_state(state_dict) if self._is_own_folder(state_dict["dirpath"]) else OwnFiles()
         latest = state_dict["best_model_path"]
-        if latest and self._is_own_folder({"dirpath": os.path.dirname(latest)}):  # with the password that it lacks
+        if latest and self._is_own_folder(os.path.dirname(latest)):  # with the password that it lacks
             latest = paths.join(str(self.dirpath), os.path.basename(latest))
         self._name_latest(latest)
+
+    # The start of a run
 
     def kit_parts(self, trainer: pl.Trainer) -> list[KitCallback]:
         return [] if callbacks_of(trainer, ExactResume) else [self._resume]
@@ -173,16 +178,16 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
             raise ValueError("every_n_minutes needs torch.distributed to agree on the time. Use every_n_steps alone.")
         refuse_url_without_plugin(trainer, str(self.dirpath))
         if trainer.global_step == 0:
-            self._progress = Progress(LossHistory(_HISTORY_POINTS))
+            self._run_so_far = RunSoFar()
             self._name_latest("")
-        shadow(undo, self, "_saver", Saver(self, self._progress, trainer, undo, partial(self._announce, trainer)))
+        shadow(undo, self, "_saver", Saver(self, self._run_so_far, trainer, undo, partial(self._announce, trainer)))
 
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
         """Decide which of the stored run's files become this fit's. Lightning then loads the state as it is left."""
         states = checkpoint["callbacks"]
         is_own_state = self.state_key in states
         stored = states[self.state_key] if is_own_state else next(iter(states_under_other_keys(self, checkpoint)), None)
-        self._progress.files = OwnFiles()
+        self._run_so_far.files = OwnFiles()
         if stored is None:
             return
         check_state_version(type(self).__name__, stored, _VERSION)
@@ -191,7 +196,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
             return
         is_branch = value_of_rank(trainer, trainer.is_global_zero and self._is_branch(trainer, checkpoint, stored))
         status_of(trainer).branched = status_of(trainer).branched or is_branch
-        if is_branch or is_branch is None or not is_own_state:  # None: it cannot be told
+        if is_branch is not False or not is_own_state:  # a branch, or what may be one, inherits no file
             return
         state["run"] = stored.get("run")
         # A file that the script names stays, so that the same command can run again. So do all of a finished run's.
@@ -206,38 +211,22 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         with tolerate_outage("Looking for later checkpoints"):
             locations = {str(self.dirpath), *([os.path.dirname(source)] if is_listable else [])}
             folders = [Folder(trainer, location, self.FILE_EXTENSION) for location in locations]
-            start = Label.of({**checkpoint, "callbacks": {self.state_key: stored}})
-            if any(folder.goes_beyond(start, stored.get("run"), stored["updates"]) for folder in folders):
+            if any(folder.goes_beyond(stored, checkpoint.get("global_step")) for folder in folders):
                 return True
-            if self._is_own_folder(stored):
+            if self._is_own_folder(stored["dirpath"]):
                 return False
         return None
 
-    def _is_own_folder(self, state: dict[str, Any]) -> bool:
-        return _public_form(state["dirpath"]) == _public_form(self.dirpath)
+    def _is_own_folder(self, folder: str | None) -> bool:
+        return _public_form(folder) == _public_form(self.dirpath)
 
-    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
-        # No collective: this may be an emergency checkpoint of one rank.
-        progress = self._progress
-        if trainer.world_size == 1:
-            progress.history.settle(trainer, progress.updates)
-        state = {
-            **self.state_dict(),
-            **progress.files.state(),  # not in state_dict: a copy of this callback is another run
-            "loss_history": progress.history.with_own_losses().state_dict(),
-            "is_final": bool(self._points is None or trainer.should_stop or self._points.is_last_update()),
-        }
-        if trainer.is_global_zero and len(trainer.checkpoint_callbacks) > 1:  # "last" may have to judge another's file
-            state["nonfinite"] = list(count_nonfinite(checkpoint, pl_module))
-        checkpoint["callbacks"][self.state_key] = state
-        store_parts_after_the_run(self, trainer, checkpoint)
+    # Training
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Steps that we did not see: a checkpoint without our state, or one saved just before our hook.
-        progress = self._progress
-        unseen = trainer.global_step - progress.global_step
-        progress.updates += -(-unseen // max(1, len(trainer.optimizers)))
-        progress.global_step = trainer.global_step
+        run = self._run_so_far
+        run.updates += math.ceil((trainer.global_step - run.global_step) / max(1, len(trainer.optimizers)))
+        run.global_step = trainer.global_step
         if self._saver is None:
             return
         self._saver.start_training()
@@ -248,7 +237,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
 
     def _warn_of_earlier_runs(self, folder: Folder) -> None:
         with tolerate_outage(f"Looking into {folder.location}"):
-            if folder.updates_by_name():
+            if folder.checkpoints():
                 warn_on_rank_zero(
                     f"{without_login(folder.location)} holds an earlier run's checkpoints. They are kept, but "
                     "ckpt_path='last' cannot tell the runs apart. Pass ckpt_path='last' to fit() to resume that run, "
@@ -266,15 +255,15 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
     ) -> None:
         if is_swa_statistics_epoch(trainer, trainer.current_epoch):
             return
-        progress = self._progress
-        progress.history.add(progress.updates + 1, batch_loss(trainer, outputs))
-        if trainer.global_step == progress.global_step:
+        run = self._run_so_far
+        run.history.add(run.updates + 1, batch_loss(trainer, outputs))
+        if trainer.global_step == run.global_step:
             return
-        progress.updates += 1
-        progress.global_step = trainer.global_step
-        if progress.updates % _POOL_LOSSES_EVERY == 0:  # all ranks are here, however their numbers of batches differ
-            progress.history.settle(trainer, progress.updates)
-        is_due = self.every_n_steps is not None and progress.updates % self.every_n_steps == 0
+        run.updates += 1
+        run.global_step = trainer.global_step
+        if run.updates % _POOL_LOSSES_EVERY == 0:  # all ranks are here, however their numbers of batches differ
+            run.history.pool(trainer, run.updates)
+        is_due = self.every_n_steps is not None and run.updates % self.every_n_steps == 0
         if is_due and self._points is not None and self._saver is not None:
             self._points.save(self._saver)
 
@@ -289,7 +278,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         """Only updates count."""
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._progress.history.settle(trainer, self._progress.updates)
+        self._run_so_far.history.pool(trainer, self._run_so_far.updates)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if points := self._points_if_first():
@@ -298,6 +287,24 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
     def _points_if_first(self) -> SavePoints | None:
         """Of several StepCheckpoints, one passes the hooks on."""
         return self._points if self._points is not None and self._points.savers[0] is self._saver else None
+
+    # A save
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: Checkpoint) -> None:
+        # No collective: this may be an emergency checkpoint of one rank.
+        run = self._run_so_far
+        if trainer.world_size == 1:
+            run.history.pool(trainer, run.updates)
+        state = {
+            **self.state_dict(),
+            **run.files.state(),  # not in state_dict: a copy of this callback is another run
+            "loss_history": run.history.with_own_losses().state(),
+            "is_final": bool(self._points is None or trainer.should_stop or self._points.is_last_update()),
+        }
+        if trainer.is_global_zero and len(trainer.checkpoint_callbacks) > 1:  # "last" may have to judge another's file
+            state["nonfinite"] = list(count_nonfinite(checkpoint, pl_module))
+        checkpoint["callbacks"][self.state_key] = state
+        store_parts_after_the_run(self, trainer, checkpoint)
 
     def _name_latest(self, path: str) -> None:
         self.last_model_path = path
@@ -321,16 +328,23 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
 
 def _connect(trainer: pl.Trainer, undo: ExitStack, group: list[StepCheckpoint], stage: str) -> None:
     """Build what a run's StepCheckpoints share."""
+    if not has_own_plugin(trainer):
+        wrap(undo, writing_plugin(trainer), "load_checkpoint", _load_to_host)
     # A pre-emption saves with the most frequent one, which is the likeliest to delete that file in time.
     group = sorted(group, key=lambda each: each.every_n_steps or 0)
     folders = [Folder(trainer, str(each.dirpath), each.FILE_EXTENSION) for each in group]
-    dirpaths_are_fixed = all(each._is_dirpath_given for each in group)
-    start = Start(trainer, undo, folders, trainer in _asking_for_last, dirpaths_are_fixed)
+    folders_stay = all(each._is_dirpath_given for each in group)
+    start = Start(trainer, undo, folders, trainer in _asking_for_last, folders_stay)
     _asking_for_last.discard(trainer)
     if stage == "fit":
         points = SavePoints(trainer, undo, [each._saver for each in group if each._saver is not None], start)
         for each in group:
             shadow(undo, each, "_points", points)
+
+
+def _load_to_host(load: Callable, path: Any, map_location: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
+    """The plugin's default is a function, with which torch cannot load a tensor subclass."""
+    return load(path, map_location, *args, **kwargs)
 
 
 def _public_form(folder: Any) -> str:

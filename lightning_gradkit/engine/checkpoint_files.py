@@ -8,15 +8,12 @@ import pickle
 import re
 import secrets
 import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-from fsspec import AbstractFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
 from ..core.names import short_list
 from ..core.warning import warn
@@ -32,9 +29,7 @@ from .patches import shadow, wrap
 Checkpoint = dict[str, Any]
 
 PARTIAL = ".partial"
-_WRITTEN = 0
-_OUTAGE = 1
-_INCURABLE = 2
+_WRITTEN, _OUTAGE, _INCURABLE = range(3)  # how a write went on one rank
 _RANDOM_VERSIONS = 10**9
 
 
@@ -91,26 +86,20 @@ class Write:
     def __init__(self, trainer: pl.Trainer, path: str, earlier: "Write | None" = None) -> None:
         self.trainer = trainer
         self.path = path
+        self.has_failed = False  # on this rank, or on any before ``begin`` returned
+        self._error: BaseException | None = None
+        self._outcome = _WRITTEN
         self._is_first = earlier is None
         # Only rank 0 finds out. The strategies that write on every rank take its path.
         self._can_rename: bool = earlier is None or earlier._can_rename
         self._plugin_save = writing_plugin(trainer).save_checkpoint
         self._is_stock = not has_own_plugin(trainer)
-        # Lightning's own temporary file is copied, not renamed, if the temporary directory is on another disk.
-        # Buckets show a file only once it is whole.
-        self._draft = path
+        self._draft = path  # a bucket shows a file only once it is whole
         if self._is_stock and self._can_rename and not paths.is_url(path):
             is_in_use = os.path.isfile(path + PARTIAL)  # perhaps by another job
             self._draft = f"{path}.{secrets.token_hex(4)}{PARTIAL}" if is_in_use else path + PARTIAL
-        self._error: BaseException | None = None
-        self._is_incurable = False
-        self._failed_somewhere = False
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failed_somewhere or self._error is not None
-
-    def begin(self, store: Callable[..., None] | None = None, edit: Callable[[Checkpoint], None] | None = None) -> None:
+    def begin(self, edit: Callable[[Checkpoint], None] | None = None, store: Callable[..., None] | None = None) -> None:
         """Collect the checkpoint. ``edit`` sees it after all hooks, and ``store`` stands in for the plugin."""
         strategy = self.trainer.strategy
 
@@ -120,7 +109,8 @@ class Write:
             if self._is_first:
                 _warn_of_compiled_names(self.trainer, checkpoint)
             # Here, and not round the Trainer's method, so that a rank which fails still reaches the barrier there.
-            self.attempt(lambda: save_checkpoint(checkpoint, *args, **kwargs), dict(checkpoint))
+            with self.keeping_errors(dict(checkpoint)):
+                save_checkpoint(checkpoint, *args, **kwargs)
 
         try:
             with ExitStack() as undo:
@@ -130,45 +120,72 @@ class Write:
         except BaseException:
             self._discard()
             raise
-        self._failed_somewhere = on_any_rank(self.trainer, self._error is not None)
+        self.has_failed = on_any_rank(self.trainer, self.has_failed)
 
-    def store(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None, *, in_thread: bool = False) -> None:
+    def store(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
         filesystem, draft = paths.open_filesystem(self._draft)
         if self._is_stock:
             filesystem.makedirs(os.path.dirname(draft), exist_ok=True)
-        if not self._is_stock or _suits_lightnings_writer(filesystem, draft, in_thread):
-            self._plugin_save(checkpoint, path, storage_options=storage_options)
-        elif isinstance(filesystem, LocalFileSystem):
+        if self._is_stock and not paths.is_url(self._draft):
+            # Lightning's writer goes by way of memory and of the temporary folder, which may lack the room.
             with open(draft, "wb") as file:
                 torch.save(checkpoint, file)
-        else:
+        elif self._is_stock and filesystem.async_impl:
+            # It would also open a transaction. All threads share such a bucket's, and would end each other's.
             content = io.BytesIO()
             torch.save(checkpoint, content)
             filesystem.pipe_file(draft, content.getvalue())
+        else:
+            self._plugin_save(checkpoint, path, storage_options=storage_options)
 
-    def attempt(self, work: Callable[[], Any], checkpoint: Checkpoint | None = None) -> None:
-        """Keep an error of ``work`` for ``conclude``, where all ranks learn of it."""
+    @contextmanager
+    def keeping_errors(self, checkpoint: Checkpoint | None = None) -> Iterator[None]:
+        """Keep the first error for ``conclude``, where all ranks learn of it."""
         try:
-            work()
+            yield
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # noqa: BLE001 - `conclude` reports it or raises it
+            self.has_failed = True
             if self._error is None:
                 self._error = error
-                self._is_incurable = not is_outage(error) or _fails_without_a_disk(checkpoint, error)
+                is_curable = is_outage(error) and not _fails_without_a_disk(checkpoint, error)
+                self._outcome = _OUTAGE if is_curable else _INCURABLE
 
     def finish(self, is_free: Callable[[str], bool] = lambda path: True) -> None:
         """Give the checkpoint its name if that is still free, or remove what there is of it."""
         if self.trainer.is_global_zero and self._is_stock and not self.has_failed:
-            self.attempt(lambda: self._publish(is_free))
+            with self.keeping_errors():
+                self._publish(is_free)
         if self.has_failed:
             self._discard()
 
+    def _publish(self, is_free: Callable[[str], bool]) -> None:
+        if _is_missing(self._draft):  # Lightning swallows a PermissionError
+            raise PermissionError(f"Nothing was written to {self._draft}.")
+        if self._draft != self.path:
+            if not is_free(self.path):
+                raise FileExistsError("Another run has taken this name meanwhile. Give each run a dirpath of its own.")
+            if os.path.isfile(self._draft):
+                _flush_to_disk(self._draft)
+            if os.path.isdir(self.path):
+                shutil.rmtree(self.path)
+            self._can_rename = paths.move_into_place(self._draft, self.path)
+        if self._is_first and not _reads_back(self.path):
+            raise OSError("The storage does not hold what was written.")
+
+    def _discard(self) -> None:
+        """Remove the draft, and the file under the final name unless it is whole."""
+        for location in dict.fromkeys((self._draft, self.path)) if self.trainer.is_global_zero else ():
+            with tolerate_outage(f"Removing {location}"), suppress(FileNotFoundError, NotADirectoryError):
+                if location != self.path or checkpoint_archive.outline(location, not self._is_stock) is None:
+                    filesystem, path = paths.open_filesystem(location)
+                    filesystem.rm(path, recursive=True)
+
     def conclude(self) -> bool:
         """Whether the checkpoint is there. An outage is reported, and any other error is raised on all ranks."""
-        own = _WRITTEN if self._error is None else _INCURABLE if self._is_incurable else _OUTAGE
-        outcomes = [outcome for (outcome,) in gather_numbers(self.trainer, [own])]
-        if self._error is not None and self._is_incurable:
+        outcomes = [outcome for (outcome,) in gather_numbers(self.trainer, [self._outcome])]
+        if self._error is not None and self._outcome == _INCURABLE:
             raise self._error
         if _INCURABLE in outcomes:
             rank = outcomes.index(_INCURABLE)
@@ -187,36 +204,11 @@ class Write:
             cause = describe_error(self._error)
         report(self.trainer, "save_failed", f"{path} could not be saved. {cause}", rank=rank, quiet=True, path=path)
 
-    def _publish(self, is_free: Callable[[str], bool]) -> None:
-        if self._is_missing():  # Lightning swallows a PermissionError
-            raise PermissionError(f"Nothing was written to {self._draft}.")
-        if self._draft != self.path:
-            self._rename(is_free)
-        if self._is_first and not _reads_back(self.path):
-            raise OSError("The storage does not hold what was written.")
 
-    def _rename(self, is_free: Callable[[str], bool]) -> None:
-        if not is_free(self.path):
-            raise FileExistsError("Another run has taken this name meanwhile. Give each run a dirpath of its own.")
-        if os.path.isfile(self._draft):
-            _flush_to_disk(self._draft)
-        if os.path.isdir(self.path):
-            shutil.rmtree(self.path)
-        self._can_rename = paths.move_into_place(self._draft, self.path)
-
-    def _is_missing(self) -> bool:
-        with tolerate_outage(f"Looking for {self._draft}"):  # a job may be allowed to write, but not to read
-            return paths.info(self._draft) is None
-        return False
-
-    def _discard(self) -> None:
-        if not self.trainer.is_global_zero:
-            return
-        for location in dict.fromkeys((self._draft, self.path)):
-            with tolerate_outage(f"Removing {location}"), suppress(FileNotFoundError, NotADirectoryError):
-                if location != self.path or checkpoint_archive.outline(location, not self._is_stock) is None:
-                    filesystem, path = paths.open_filesystem(location)
-                    filesystem.rm(path, recursive=True)
+def _is_missing(location: str) -> bool:
+    with tolerate_outage(f"Looking for {location}"):  # a job may be allowed to write, but not to read
+        return paths.info(location) is None
+    return False
 
 
 def _reads_back(location: str) -> bool:
@@ -284,18 +276,6 @@ def _flush_to_disk(path: str) -> None:
     except OSError as error:
         if not paths.is_unsupported(error):
             raise
-
-
-def _suits_lightnings_writer(filesystem: AbstractFileSystem, path: str, in_thread: bool) -> bool:
-    """It writes into memory first, and then in an fsspec transaction, by way of the temporary folder."""
-    if not isinstance(filesystem, LocalFileSystem):
-        return not filesystem.async_impl  # all threads share such a bucket's transaction, and would end each other's
-    if in_thread:  # filling that memory holds the interpreter, and so the training thread
-        return False
-    if "::" in path:  # it would write to the part before that
-        return False
-    # On another disk the file may not fit, is written twice, and with older fsspec stays if the second write fails.
-    return os.stat(tempfile.gettempdir()).st_dev == os.stat(os.path.dirname(path)).st_dev
 
 
 def _fails_without_a_disk(checkpoint: Checkpoint | None, error: BaseException) -> bool:

@@ -5,12 +5,13 @@ import pickle
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import IO, Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, TypeVar
 
 from . import paths
 
+_Answer = TypeVar("_Answer")
 _CHUNK_BYTES = 1 << 24
 _LIGHTNINGS_INDEX = "meta.pt"  # each is written last into a folder of shards
 _DEEPSPEEDS_INDEX = "latest"
@@ -29,6 +30,14 @@ def last_written_part(location: str) -> str | None:
     return next((paths.join(location, name) for name in (_DEEPSPEEDS_INDEX, _LIGHTNINGS_INDEX) if name in names), None)
 
 
+def time_written(location: str) -> float:
+    filesystem, path = paths.open_filesystem(last_written_part(location) or location)
+    try:
+        return filesystem.modified(path).timestamp()
+    except (FileNotFoundError, IsADirectoryError, NotImplementedError):  # gone, unfinished, or there are no times
+        return 0.0
+
+
 def outline(location: str, any_format: bool = False) -> dict[str, Any] | None:
     """The checkpoint's plain values. None if it is missing or cut short, and empty if it is not in torch's format.
 
@@ -37,13 +46,7 @@ def outline(location: str, any_format: bool = False) -> dict[str, Any] | None:
     part = last_written_part(location)
     if part is None:
         return None
-    if _is_in_another_format(part, any_format):
-        return {}
-    with _archive(part) as archive:
-        if archive is not None:
-            pickles = [entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")]
-            return _plain_values(_open_entry(archive, pickles[0]).read()) if pickles else None
-    return None
+    return {} if _is_in_another_format(part, any_format) else _read_archive(part, _plain_values)
 
 
 def is_intact(location: str, any_format: bool = False) -> bool:
@@ -51,7 +54,7 @@ def is_intact(location: str, any_format: bool = False) -> bool:
     part = last_written_part(location)
     if part is None or _is_in_another_format(part, any_format):
         return part is not None
-    return _checksums_hold(part) and (part == location or _has_all_shards(location))
+    return bool(_read_archive(part, _read_every_entry)) and (part == location or _has_all_shards(location))
 
 
 def _is_in_another_format(part: str, any_format: bool) -> bool:
@@ -82,19 +85,17 @@ class _WatchedFile:
             raise
 
 
-@contextmanager
-def _archive(location: str) -> Iterator[zipfile.ZipFile | None]:
-    """None if its index, which comes last, is damaged. Damage that the block meets ends the block."""
+def _read_archive(location: str, read: Callable[[zipfile.ZipFile], _Answer]) -> _Answer | None:
+    """None if its index is damaged, or an entry that is read."""
     filesystem, path = paths.open_filesystem(location)
+    answer = None
     with filesystem.open(path, "rb") as file:
         watched: Any = _WatchedFile(file)
-        archive = None
         with suppress(*_DAMAGE):
-            archive = zipfile.ZipFile(watched)
-        with suppress(*_DAMAGE):
-            yield archive
+            answer = read(zipfile.ZipFile(watched))
     if watched.error is not None:
         raise watched.error
+    return answer
 
 
 def _open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
@@ -105,15 +106,13 @@ def _open_entry(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> IO[bytes]:
     return archive.open(entry)
 
 
-def _checksums_hold(location: str) -> bool:
-    with _archive(location) as archive:
-        if archive is not None:
-            for entry in archive.infolist():
-                with _open_entry(archive, entry) as content:
-                    while content.read(_CHUNK_BYTES):
-                        pass
-            return True
-    return False
+def _read_every_entry(archive: zipfile.ZipFile) -> bool:
+    """zipfile raises at the end of one whose checksum fails."""
+    for entry in archive.infolist():
+        with _open_entry(archive, entry) as content:
+            while content.read(_CHUNK_BYTES):
+                pass
+    return True
 
 
 def _has_all_shards(folder: str) -> bool:
@@ -150,8 +149,12 @@ class _PlainUnpickler(pickle.Unpickler):
         return None
 
 
-def _plain_values(pickled: bytes) -> dict[str, Any]:
+def _plain_values(archive: zipfile.ZipFile) -> dict[str, Any] | None:
     """Empty for a pickle that needs its real classes even to be read, as dill's may."""
+    pickles = [entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")]
+    if not pickles:
+        return None
+    pickled = _open_entry(archive, pickles[0]).read()
     with suppress(pickle.UnpicklingError, AttributeError, TypeError):
         if isinstance(content := _PlainUnpickler(io.BytesIO(pickled)).load(), dict):
             return content

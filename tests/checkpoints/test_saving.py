@@ -22,7 +22,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.io import torch_io
 
 import lightning_gradkit as gk
-from lightning_gradkit.checkpoints.background import Staging
+from lightning_gradkit.checkpoints.background import copy_to_host
 from lightning_gradkit.storage.checkpoint_archive import is_intact, outline
 from tests.checkpoints.test_preemption import DDP, NEVER, Signal, evicted
 from tests.checkpoints.test_step_checkpoint import DiesBefore, names, saved
@@ -100,8 +100,8 @@ def test_a_copy_keeps_views_ties_and_tensors_inside_objects():
     state._metadata = {"": {"version": 1}}
     state.update(sparse=torch.eye(2).to_sparse(), parameter=torch.nn.Parameter(torch.ones(2)), empty=torch.ones(0))
     checkpoint = {"state": state, "object": SimpleNamespace(inside=torch.ones(())), "list": [1]}
-    expected, staging = copy.deepcopy(checkpoint), Staging()
-    assemble = staging.copy(checkpoint)
+    expected, buffers = copy.deepcopy(checkpoint), []
+    assemble = copy_to_host(checkpoint, buffers)
     for tensor in (*state.values(), checkpoint["object"].inside):
         tensor.detach().mul_(3)
     checkpoint["list"].append(2)
@@ -111,7 +111,7 @@ def test_a_copy_keeps_views_ties_and_tensors_inside_objects():
     assert type(copied["state"]["parameter"]) is torch.nn.Parameter
     address = copied["state"]["tied"].data_ptr()
     assert copied["state"]["again"].data_ptr() == address
-    assert staging.copy(checkpoint)()["state"]["tied"].data_ptr() == address  # the buffers are kept
+    assert copy_to_host(checkpoint, buffers)()["state"]["tied"].data_ptr() == address  # the buffers are kept
 
 
 @pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp2"])

@@ -1,10 +1,8 @@
-import errno
 import math
 import multiprocessing
 import os
 import resource
 import signal
-import tempfile
 from pathlib import Path
 
 import fsspec
@@ -104,19 +102,11 @@ class WritesInPlace(pl.plugins.TorchCheckpointIO):
 def die_while_saving(in_place):
     """The kernel signals the write that passes a size limit, and the handler makes a SIGKILL of that."""
     signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-    tempfile.tempdir = os.getcwd()
-
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
     class Arms(pl.Callback):
         def on_train_batch_end(self, trainer, *args):
             if trainer.global_step == 8:
-                limit_files() if in_place else setattr(os, "rename", across_disks)
-
-    def across_disks(*paths):  # Lightning's temporary file is then copied
-        limit_files()
-        raise OSError(errno.EXDEV, "Invalid cross-device link")
+                resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
     stepwise(Arms(), keep_last=1, plugins=WritesInPlace() if in_place else None)
 
@@ -171,7 +161,7 @@ def test_the_loss_history_is_bounded_and_leaves_out_nan(monkeypatch):
         def training_step(self, batch, batch_idx):
             return self.net[0].bias.sum() * 0 + (math.nan if batch_idx == 1 else batch_idx)
 
-    monkeypatch.setattr("lightning_gradkit.checkpoints.step_checkpoint._HISTORY_POINTS", 4)
+    monkeypatch.setattr("lightning_gradkit.checkpoints.loss_history._MOST_POINTS", 4)
     checkpoint = gk.StepCheckpoint(3, "saved")
     trainer = make_trainer(checkpoint, enable_checkpointing=True, accumulate_grad_batches=2)
     trainer.fit(Counts(), as_loader(make_batches(20)))
