@@ -6,8 +6,8 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ class RecordWriter:
 
 
 class Destination:
-    """Where a record goes. A bucket cannot be appended to, so its lines are written locally first.
+    """Where a record goes. A bucket cannot be appended to, so its lines are written locally, and a thread uploads them.
 
     Attributes:
         folder: A path or a URL.
@@ -94,7 +94,9 @@ class Destination:
         local_copies: For a URL, ``local`` and the copies that earlier attempts may have left unsent.
     """
 
-    def __init__(self, folder: str, default_folder: str, earlier_copies: Sequence[str]) -> None:
+    def __init__(
+        self, folder: str, default_folder: str, earlier_copies: Sequence[str], storage_options: Mapping[str, Any]
+    ) -> None:
         self.folder = folder
         self.local = folder
         self.local_copies: list[str] = []
@@ -102,6 +104,66 @@ class Destination:
             self.local = _local_copy(default_folder)
             self.local_copies = list(dict.fromkeys([self.local, *filter(os.path.isdir, earlier_copies)]))
         self.is_temporary = self.local not in (folder, default_folder)
+        self._options = storage_options
+        self._sizes_there: dict[str, int] | None = None
+
+    @contextmanager
+    def uploading(self, rank: int, seconds: float) -> Iterator[None]:
+        """Upload every ``seconds``, and the rest at the end, for which a bucket that hangs gets half a minute."""
+        if not self.local_copies:
+            yield
+            return
+        is_closing = threading.Event()
+        is_complete = threading.Event()
+
+        def upload_until_closed() -> None:
+            self._try_upload(rank)
+            while not is_closing.wait(seconds):
+                self._try_upload(rank)
+            for pause in _LAST_PAUSES:
+                time.sleep(pause)
+                if self._try_upload(rank):
+                    is_complete.set()
+                    return
+
+        thread = threading.Thread(target=upload_until_closed, name="gradkit-upload", daemon=True)
+        thread.start()
+        yield
+        is_closing.set()
+        thread.join(_CLOSE_SECONDS)
+        if not is_complete.is_set():
+            warn(
+                f"The run record has not fully reached {without_login(self.folder)}. It is kept in "
+                f"{self.local}, which load_run opens, and a run resumed on this machine uploads it."
+            )
+        elif self.is_temporary:
+            shutil.rmtree(self.local, ignore_errors=True)
+
+    def _try_upload(self, rank: int) -> bool:
+        with tolerate_outage(f"Uploading the run record to {without_login(self.folder)}") as outage:
+            self._upload(rank)
+        return not outage.failed
+
+    def _upload(self, rank: int) -> None:
+        """The rank's files that are longer in the local copies than at the URL."""
+        files = [
+            file
+            for folder in self.local_copies
+            for file in sorted(Path(folder).glob(f"*.rank{rank}.*.jsonl"))
+            if record.PART_NAME.fullmatch(file.name)
+        ]
+        if not files:
+            return
+        storage, root = open_filesystem(self.folder, **self._options)
+        if self._sizes_there is None:
+            if not storage.async_impl:  # object stores have no folders, and there this would create a bucket
+                storage.makedirs(root, exist_ok=True)
+            self._sizes_there = recorded_sizes(self.folder, self._options)
+        for file in files:
+            if file.stat().st_size > self._sizes_there.get(file.name, 0):
+                content = file.read_bytes()
+                storage.pipe_file(f"{root}/{file.name}", content)
+                self._sizes_there[file.name] = len(content)
 
 
 def _local_copy(preferred: str) -> str:
@@ -110,70 +172,6 @@ def _local_copy(preferred: str) -> str:
             os.makedirs(preferred, exist_ok=True)
             return preferred
     return tempfile.mkdtemp(prefix="gradkit-")
-
-
-class RecordUploader:
-    """Every ``seconds``, sends the files of one rank that are longer in the local copies than at the URL."""
-
-    def __init__(self, destination: Destination, storage_options: Mapping[str, Any], rank: int, seconds: float) -> None:
-        self._folders = destination.local_copies
-        self._url = destination.folder
-        self._temporary = destination.is_temporary
-        self._options = storage_options
-        self._rank = rank
-        self._seconds = seconds
-        self._sizes_there: dict[str, int] | None = None
-        self._complete = False
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="gradkit-upload", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        """Send the rest. A bucket that hangs holds up the end of training for half a minute at most."""
-        self._closing.set()
-        self._thread.join(_CLOSE_SECONDS)
-        if not self._complete:
-            warn(
-                f"The run record has not fully reached {without_login(self._url)}. It is kept in "
-                f"{self._folders[0]}, which load_run opens, and a run resumed on this machine uploads it."
-            )
-        elif self._temporary:
-            shutil.rmtree(self._folders[0], ignore_errors=True)
-
-    def _run(self) -> None:
-        self._try_upload()
-        while not self._closing.wait(self._seconds):
-            self._try_upload()
-        for pause in _LAST_PAUSES:
-            time.sleep(pause)
-            if self._try_upload():
-                self._complete = True
-                return
-
-    def _try_upload(self) -> bool:
-        with tolerate_outage(f"Uploading the run record to {without_login(self._url)}") as outage:
-            self._upload()
-        return not outage.failed
-
-    def _upload(self) -> None:
-        files = [
-            file
-            for folder in self._folders
-            for file in sorted(Path(folder).glob(f"*.rank{self._rank}.*.jsonl"))
-            if record.PART_NAME.fullmatch(file.name)
-        ]
-        if not files:
-            return
-        storage, root = open_filesystem(self._url, **self._options)
-        if self._sizes_there is None:
-            if not storage.async_impl:  # object stores have no folders, and there this would create a bucket
-                storage.makedirs(root, exist_ok=True)
-            self._sizes_there = recorded_sizes(self._url, self._options)
-        for file in files:
-            if file.stat().st_size > self._sizes_there.get(file.name, 0):
-                content = file.read_bytes()
-                storage.pipe_file(f"{root}/{file.name}", content)
-                self._sizes_there[file.name] = len(content)
 
 
 def recorded_sizes(folder: str, storage_options: Mapping[str, Any]) -> dict[str, int]:
