@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,18 +19,6 @@ from ..engine.patches import shadow
 _SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
-
-
-class _Compiled:
-    """Stands in for a method on one object, so the module tree and its checkpoint keys stay as they are."""
-
-    def __init__(self, eager: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.compiled = torch.compile(eager, **options)
-        self.called = False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.called = True
-        return self.compiled(*args, **kwargs)
 
 
 class DelayedCompile(KitCallback):
@@ -67,7 +56,7 @@ class DelayedCompile(KitCallback):
             self.backend = arguments.choice("backend", backend, torch.compiler.list_backends(exclude_tags=()))
         self.mode = None if mode is None else arguments.choice("mode", mode, _MODES)
         self._waiting: list[tuple[Any, str]] = []
-        self._compiled: list[_Compiled] = []
+        self._is_unused = False  # the target is compiled, and nothing has called it yet
         self._steps = 0
 
     def kit_identity(self) -> dict[str, Any]:
@@ -100,21 +89,26 @@ class DelayedCompile(KitCallback):
         if not self._waiting or self._steps < self.after_steps:
             return
         options = {name: getattr(self, name) for name in ("dynamic", "backend", "mode", "fullgraph")}
-        for owner, name in self._waiting:
-            self._compiled.append(_Compiled(getattr(owner, name), options))
-            shadow(self.kit_undo, owner, name, self._compiled[-1])
+        for owner, name in self._waiting:  # on the object alone, so the module tree and its checkpoint keys stay
+            shadow(self.kit_undo, owner, name, partial(self._call, torch.compile(getattr(owner, name), **options)))
         self._waiting = []
+        self._is_unused = True
         for member in members_of(trainer, KitCallback):
             member.kit_restart_warmup()
 
+    def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_unused = False
+        return compiled(*args, **kwargs)
+
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._steps += not compat.is_accumulating(trainer)
+        if self._waiting and not compat.is_accumulating(trainer):
+            self._steps += 1
 
     def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        compiled = self._compiled
-        self._compiled = []
+        was_unused = self._is_unused
+        self._is_unused = False
         self._waiting = []
-        if exception is None and compiled and not any(function.called for function in compiled):
+        if exception is None and was_unused:
             warn(
                 f"DelayedCompile had no effect: the model never called {self.target!r} under that name. If it "
                 "calls a method of that module, name the method, as in 'tokenizer.encode'."

@@ -58,12 +58,12 @@ class _Files:
             self._has_own_file = False
         self._names.add(beat["run"])
         holder = _read(shared)
-        is_foreign = holder is not None and holder["run"] not in self._names
-        if holder is not None and is_foreign and _is_alive(holder):
+        if holder is None or holder["run"] in self._names:
+            _write(shared, beat)
+        elif _is_alive(holder):
             self._has_own_file = True
         else:
-            if holder is not None and is_foreign:
-                _write(self._file_of(holder["run"]), holder)
+            _write(self._file_of(holder["run"]), holder)
             _write(shared, beat)
         if self._has_own_file:
             _write(self._file_of(beat["run"]), beat)
@@ -247,18 +247,18 @@ class Heartbeat(KitCallback):
             threads.stop(exception)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._mark("training")
         if self._threads is not None:
+            self._threads.mark("training")
             self._threads.wake.set()
 
     def on_train_batch_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self._mark("training")
+        if self._threads is not None:
+            self._threads.mark("training")
 
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_start(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         self._mark("validating")
 
-    def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self._mark("validating")
+    on_validation_batch_end = on_validation_start
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._mark("starting" if trainer.sanity_checking else "training")

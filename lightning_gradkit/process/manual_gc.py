@@ -4,9 +4,10 @@ import gc
 from typing import Any
 
 from ..core import arguments
-from ..engine import compat
 from ..engine.callback import KitCallback
+from ..engine.coordinator import status_of
 from ..engine.framework import pl
+from ..engine.run_status import RunStatus
 from .compat import after_worker_fork, require_fork_hook
 
 _YOUNG_GENERATIONS = 1
@@ -40,25 +41,25 @@ class ManualGC(KitCallback):
         self.every_n_steps = arguments.integer("every_n_steps", every_n_steps)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
         self.full_every_n_steps = arguments.integer("full_every_n_steps", full_every_n_steps)
-        self._is_suspended = False
+        self._status = RunStatus()
         self._steps = 0
         self._validation_batches = 0
 
     def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         require_fork_hook("ManualGC")
+        self._status = status_of(trainer)
         self._steps = 0
         self._validation_batches = 0
 
-    def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._is_suspended = False
-
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._suspend_after_warmup()
+        if self._kit_prepared and not self.warmup_steps:
+            self.kit_undo.callback(_Suspension().end)
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if not compat.is_accumulating(trainer):
+        if self._status.finished_steps > self._status.step:  # the batch has ended a step
             self._steps += 1
-            self._suspend_after_warmup()
+            if self._steps == self.warmup_steps:
+                self.kit_undo.callback(_Suspension().end)
             self._collect_if_due(self._steps)
 
     def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
@@ -66,13 +67,8 @@ class ManualGC(KitCallback):
         self._validation_batches += 1
         self._collect_if_due(self._validation_batches)
 
-    def _suspend_after_warmup(self) -> None:
-        if self._kit_prepared and not self._is_suspended and self._steps >= self.warmup_steps:
-            self._is_suspended = True
-            self.kit_undo.callback(_Suspension().end)
-
     def _collect_if_due(self, count: int) -> None:
-        if not self._is_suspended:
+        if not self._kit_prepared or self._steps < self.warmup_steps:
             return
         if count % self.full_every_n_steps == 0:
             gc.collect(_ALL_GENERATIONS)
