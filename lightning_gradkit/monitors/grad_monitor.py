@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,53 +27,52 @@ from ..engine.update_size import UpdateSize
 _MAX_LAYERS = 32
 
 
-class Block(NamedTuple):
-    """Some steps of one optimizer, on the loggers' axis, with their rows as ``_Layers.of`` gives them."""
-
-    optimizer: int
-    keys: list[str]
-    steps: list[int]
-    rows: Tensor
-
-
 class _Layers:
-    """Groups the norms of one optimizer's tensors. Steps wait here, as grouping many costs no more than one.
+    """One optimizer's norms by layer. Its steps wait here, as grouping many costs no more than grouping one.
 
     Attributes:
-        names: The layers: first the ``earlier`` ones, which keep their places, then the new ones.
+        keys: The metric key of each entry of the window.
+        kept: If spikes are looked for: for each fold, the keys, the steps on the loggers' axis, and their rows.
     """
 
-    def __init__(self, layout: Layout, layer_of_tensor: list[str], p: float, earlier: Sequence[str] = ()) -> None:
-        self.layout = layout
-        self.p = p
-        self.names = list(dict.fromkeys([*earlier, *layer_of_tensor]))
+    def __init__(self) -> None:
+        self.keys: list[str] = []
+        self.window = Window()
+        self.layout: Layout | None = None
         self.waiting: list[tuple[int, Norms]] = []  # each with its step
-        places = {name: place for place, name in enumerate(self.names)}
-        self._places = [places[name] for name in layer_of_tensor]
-        self._index: Tensor | None = None
+        self.kept: deque[tuple[list[str], Sequence[int], Tensor]] = deque(maxlen=0)
 
-    def of(self, steps: Sequence[Norms]) -> Tensor:
+    def regroup(self, layout: Layout, key_of_tensor: list[str], p: float) -> None:
+        """At the first step, and when parameters were added. The open window keeps its layers in their places."""
+        self.fold()
+        self.layout = layout
+        self.keys = list(dict.fromkeys([*(self.keys if self.window else ()), *key_of_tensor]))
+        self.window.widen(len(self.keys))
+        places = {key: place for place, key in enumerate(self.keys)}
+        self._p = p
+        self._index_on = cache(partial(devices.upload, [places[key] for key in key_of_tensor], torch.int64))
+
+    def fold(self) -> None:
+        """Move the waiting steps into the window."""
+        if self.waiting:
+            steps, norms = zip(*self.waiting, strict=True)
+            self.waiting = []
+            rows = self.rows_of(norms)
+            self.kept.append((self.keys, steps, rows))
+            self.window.add_rows(rows[:, :-1].where(rows[:, -1:] < math.inf, math.nan))
+
+    def rows_of(self, steps: Sequence[Norms]) -> Tensor:
         """A row for each step: each layer's norm, or NaN if it has none of the tensors, and last the total norm."""
-        values = torch.stack([step.per_tensor[self.p] for step in steps])
+        values = torch.stack([step.per_tensor[self._p] for step in steps])
         present = torch.stack([step.present for step in steps])
-        if self._index is None or self._index.device != values.device:
-            self._index = devices.upload(self._places, torch.int64, values.device)
-        zeros = values.new_zeros(len(steps), len(self.names))
-        if self.p == 2 and values.dtype == torch.float64:  # the squares of any fp32 norm fit, with no scaling
-            layers = zeros.index_add(1, self._index, values * values).sqrt_()
+        index = self._index_on(values.device)
+        zeros = values.new_zeros(len(steps), len(self.keys))
+        if self._p == 2 and values.dtype == torch.float64:  # the squares of any fp32 norm fit, with no scaling
+            layers = zeros.index_add(1, index, values * values).sqrt_()
         else:
-            layers = combine_groups(values, self._index, len(self.names), self.p)
-        layers = layers.masked_fill_(zeros.index_add_(1, self._index, present) == 0, math.nan)
-        return torch.cat([layers, torch.stack([step.total(self.p) for step in steps])[:, None]], dim=1)
-
-
-class _Update(NamedTuple):
-    """An optimizer step whose size is being measured."""
-
-    step: StepRecord
-    positions: list[int]
-    size: UpdateSize
-    weight_norms: Tensor
+            layers = combine_groups(values, index, len(self.keys), self._p)
+        layers = layers.masked_fill_(zeros.index_add_(1, index, present) == 0, math.nan)
+        return torch.cat([layers, torch.stack([step.total(self._p) for step in steps])[:, None]], dim=1)
 
 
 class GradMonitor(GradientCallback):
@@ -120,15 +120,12 @@ class GradMonitor(GradientCallback):
         self.norm_type = arguments.norm_order(norm_type)
         self.weight_norms = arguments.flag("weight_norms", weight_norms)
         self.update_ratio = arguments.flag("update_ratio", update_ratio)
-        self._taps: dict[int, deque[Block]] = {}
         self.kit_reset()
 
     def kit_reset(self) -> None:
-        self._windows: dict[int, Window] = defaultdict(Window)
-        self._keys: dict[int, list[str]] = {}
-        self._layers: dict[int, _Layers] = {}
-        self._logged_now: dict[str, Tensor | float] = {}
-        self._update: _Update | None = None
+        self._layers: dict[int, _Layers] = defaultdict(_Layers)  # by optimizer
+        self._logged_now: dict[str, Tensor | float] = {}  # the weight norms and update ratios for the next row
+        self._after_update: Callable[[], None] | None = None
         self._last_steps: dict[int, int] = {}
 
     def kit_identity(self) -> dict[str, Any]:
@@ -146,46 +143,78 @@ class GradMonitor(GradientCallback):
         patterns = [pattern for group in self.groups.values() for pattern in group]
         check_patterns("groups", patterns, self.kit_parameter_names(trainer))
 
-    def _group(self, names: list[str]) -> list[str]:
-        return group_layers(names, self.groups, self.depth, self.max_layers)
-
-    def _labels(self, step: StepRecord) -> list[str]:
-        """Each tensor's layer, renamed where an earlier monitor means something else by the name."""
-        monitors = [each for each in members_of(step.trainer, GradMonitor) if each.kit_covers(step.optimizer_index)]
-        monitors.sort(key=lambda monitor: monitor.norm_type != 2)
-        own = self._group(step.layout.names)
-        place = monitors.index(self)
-        taken: set[str] = set()
-        for other in monitors[:place]:
-            theirs = other._group(step.layout.names)
-            differing = {layer for pair in zip(own, theirs, strict=True) if pair[0] != pair[1] for layer in pair}
-            taken |= set(theirs) & differing if other.norm_type == self.norm_type else set(theirs)
-        return [f"{layer}_{place + 1}" if layer in taken else layer for layer in own]
-
     def observe(self, step: StepRecord) -> None:
-        if self._update is not None:  # before another optimizer moves the same weights
-            self._measure_update()
-        layers = self._layers.get(step.optimizer_index)
-        if layers is None or layers.layout is not step.layout:
-            layers = self._regroup(step)
-        if layers.waiting and layers.waiting[0][1].present.device != step.before.present.device:
-            self.kit_fold()  # a guard reads some steps at once, and others late
+        if self._after_update is not None:  # before another optimizer moves the same weights
+            self._after_update()
+        layers = self._layers[step.optimizer_index]
+        if layers.layout is not step.layout:
+            layers.regroup(step.layout, self._keys_of_tensors(step), self.norm_type)
+        if layers.waiting and layers.waiting[0][1].present.is_cpu != step.before.present.is_cpu:
+            layers.fold()  # a guard reads some steps at once, and others late
         layers.waiting.append((compat.logger_step(step.trainer), step.before))
         if len(layers.waiting) >= FOLD_EVERY:
-            self.kit_fold()
+            layers.fold()
         if (self.weight_norms or self.update_ratio) and self._weights_are_due(step):
             self._measure_weights(step)
 
-    def _regroup(self, step: StepRecord) -> _Layers:
-        """At the first step, and when parameters were added. The open window keeps its layers."""
-        self.kit_fold()
-        index = step.optimizer_index
-        keys = [f"grad/{step.key_infix}layer/{name}" for name in self._labels(step)]
-        layers = _Layers(step.layout, keys, self.norm_type, self._keys[index] if self._windows[index] else ())
-        self._windows[index].widen(len(layers.names))
-        self._keys[index] = layers.names
-        self._layers[index] = layers
-        return layers
+    def _keys_of_tensors(self, step: StepRecord) -> list[str]:
+        """That of each tensor's layer, renamed where an earlier monitor means something else by the name."""
+        monitors = monitors_of(step.trainer, step.optimizer_index)
+        place = monitors.index(self)
+        own = group_layers(step.layout.names, self.groups, self.depth, self.max_layers)
+        taken: set[str] = set()
+        for other in monitors[:place]:
+            theirs = group_layers(step.layout.names, other.groups, other.depth, other.max_layers)
+            differing = {layer for pair in zip(own, theirs, strict=True) if pair[0] != pair[1] for layer in pair}
+            taken |= set(theirs) & differing if other.norm_type == self.norm_type else set(theirs)
+        names = [f"{layer}_{place + 1}" if layer in taken else layer for layer in own]
+        return [f"grad/{step.key_infix}layer/{name}" for name in names]
+
+    def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
+        metrics = {**super().kit_collect(trainer, across_ranks), **self._logged_now}
+        self._logged_now = {}
+        for layers in self._layers.values():
+            layers.fold()
+            if layers.window:
+                means = layers.window.pop()[0]
+                metrics.update(zip(layers.keys, means.tolist() if means.is_cpu else means, strict=True))
+        return metrics
+
+    def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
+        self._after_update = None
+        for layers in self._layers.values():
+            layers.layout = None  # it holds the parameters
+            layers.waiting = []
+            layers.kept = deque(maxlen=0)
+
+    # Single steps, for the search for spikes
+
+    def kit_keep_steps(self, optimizer_index: int, most_folds: int) -> None:
+        """For the rest of this fit, keep that optimizer's steps until they are read."""
+        self._layers[optimizer_index].kept = deque(maxlen=most_folds)
+
+    def kit_read_steps(self, optimizer_index: int) -> list[tuple[int, list[str], list[float]]]:
+        """Take out the kept steps, each with the layers' names, and their norms followed by the total norm."""
+        layers = self._layers[optimizer_index]
+        layers.fold()
+        read = []
+        while layers.kept:
+            keys, steps, rows = layers.kept.popleft()
+            names = [key.partition("layer/")[2] for key in keys]
+            read += [(step, names, row) for step, row in zip(steps, rows.tolist(), strict=True)]
+        return read
+
+    # Weights and updates
+
+    def _weights_are_due(self, step: StepRecord) -> bool:
+        """On a log step, or on the next step of an optimizer that manual optimization did not step on it."""
+        trainer = step.trainer
+        now = compat.logger_step(trainer)
+        interval = self.kit_log_interval(trainer)
+        last = self._last_steps.get(step.optimizer_index, now)
+        self._last_steps[step.optimizer_index] = now
+        missed = interval > 0 and now // interval > (last + 1) // interval
+        return self.kit_is_log_step(trainer) or (missed and not trainer.lightning_module.automatic_optimization)
 
     def _measure_weights(self, step: StepRecord) -> None:
         # Quantized integers, and lazy parameters that never ran, have no norm.
@@ -200,77 +229,43 @@ class GradMonitor(GradientCallback):
         if self.weight_norms:
             self._log_now("weight", step, norms)
         if size is not None:
-            self._update = _Update(step, list(parameters), size, norms)
-
-    def _weights_are_due(self, step: StepRecord) -> bool:
-        """On a log step, or on the next step of an optimizer that manual optimization did not step on it."""
-        trainer = step.trainer
-        now = compat.logger_step(trainer)
-        interval = self.kit_log_interval(trainer)
-        last = self._last_steps.get(step.optimizer_index, now)
-        self._last_steps[step.optimizer_index] = now
-        missed = interval > 0 and now // interval > (last + 1) // interval
-        return self.kit_is_log_step(trainer) or (missed and not trainer.lightning_module.automatic_optimization)
-
-    def kit_tap(self, optimizer_index: int, blocks: deque[Block]) -> None:
-        """For the rest of this fit, also add that optimizer's steps to ``blocks``, when they are folded."""
-        self._taps[optimizer_index] = blocks
-
-    def kit_fold(self) -> None:
-        """Move the waiting steps into the window."""
-        for index, layers in self._layers.items():
-            if layers.waiting:
-                steps, norms = zip(*layers.waiting, strict=True)
-                layers.waiting = []
-                rows = layers.of(norms)
-                if index in self._taps:
-                    self._taps[index].append(Block(index, layers.names, list(steps), rows))
-                self._windows[index].add_rows(rows[:, :-1].where(rows[:, -1:] < math.inf, math.nan))
+            self._after_update = partial(self._measure_update, step, list(parameters), size, norms)
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._update is not None:
-            self._measure_update()
+        if self._after_update is not None:
+            self._after_update()
 
-    def _measure_update(self) -> None:
-        assert self._update is not None
-        step, positions, size, weight_norms = self._update
-        self._update = None
+    def _measure_update(self, step: StepRecord, positions: list[int], size: UpdateSize, weight_norms: Tensor) -> None:
+        self._after_update = None
         ratios = self._layer_norms(step, positions, size.changes()) / weight_norms
         skipped = devices.beside(step.skipped, ratios) > 0
         self._log_now("update_ratio", step, ratios.where(~skipped & (weight_norms > 0), math.nan))
 
     def _layer_norms(self, step: StepRecord, positions: list[int], tensors: list[Tensor]) -> Tensor:
         norms = step.layout.measure(positions, tensors, [self.norm_type])
-        return self._layers[step.optimizer_index].of([norms])[0, :-1]
+        return self._layers[step.optimizer_index].rows_of([norms])[0, :-1]
 
     def _log_now(self, area: str, step: StepRecord, values: Tensor) -> None:
-        for key, value in zip(self._keys[step.optimizer_index], values, strict=True):
+        for key, value in zip(self._layers[step.optimizer_index].keys, values, strict=True):
             self._logged_now[area + key.removeprefix("grad")] = value
 
-    def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        self.kit_fold()
-        metrics = {**super().kit_collect(trainer, across_ranks), **self._logged_now}
-        self._logged_now = {}
-        for index, window in self._windows.items():
-            if window:
-                means = window.pop()[0]
-                metrics.update(zip(self._keys[index], means.tolist() if means.is_cpu else means, strict=True))
-        return metrics
-
-    def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._layers = {}
-        self._taps = {}
-        self._update = None
+    # Stored state
 
     def kit_save_state(self) -> dict[str, Any]:
-        self.kit_fold()
-        return {"keys": dict(self._keys), "windows": {i: w.state_dict() for i, w in self._windows.items()}}
+        used = {index: layers for index, layers in self._layers.items() if layers.keys}
+        for layers in used.values():
+            layers.fold()
+        windows = {index: layers.window.state_dict() for index, layers in used.items()}
+        return {"keys": {index: layers.keys for index, layers in used.items()}, "windows": windows}
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
+        earlier = self._layers
         self.kit_reset()
-        self._keys = dict(state["keys"])
+        for index, layers in earlier.items():  # a LearningRateFinder loads a checkpoint in mid-run
+            self._layers[index].kept = layers.kept
         for index, window in state["windows"].items():
-            self._windows[index].load_state_dict(window)
+            self._layers[index].keys = state["keys"][index]
+            self._layers[index].window.load_state_dict(window)
 
     def kit_save_rank_state(self) -> dict[str, Any]:
         """For ExactResume: the weight norms that wait for the next row, as they do under manual optimization."""
@@ -279,6 +274,12 @@ class GradMonitor(GradientCallback):
     def kit_load_rank_state(self, state: dict[str, Any]) -> None:
         self._logged_now = dict(state["waiting"])
         self._last_steps = dict(state["last_steps"])
+
+
+def monitors_of(trainer: pl.Trainer, optimizer_index: int) -> list[GradMonitor]:
+    """Those that cover this optimizer. The first keeps the plain keys, and gives the norms of the spikes."""
+    monitors = [each for each in members_of(trainer, GradMonitor) if each.kit_covers(optimizer_index)]
+    return sorted(monitors, key=lambda monitor: monitor.norm_type != 2)
 
 
 class DeepSpeedNorm(KitCallback):

@@ -1,5 +1,6 @@
 """Window means of the losses over all ranks."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,29 +16,26 @@ from ..core.storable import storable
 from ..core.warning import warn
 from ..engine import compat
 from ..engine.callback import KitCallback, Metrics, states_under_other_keys
-from ..engine.coordinator import callbacks_of, meetings_of, members_of
-from ..engine.framework import pl
+from ..engine.coordinator import callbacks_of, meetings_of, members_of, status_of
+from ..engine.framework import pl, warn_on_rank_zero
 from ..engine.gradient_callback import GradientCallback
 from ..engine.patches import Hook
 from ..engine.rows import gather_reports, ranks_per_batch
 from .compat import require_logged_values, watch_empty_validations
-from .learning_rates import LearningRates
-from .spikes import SpikeFinder, StepLosses
-from .training_loss import (
-    BackwardLosses,
-    Kinds,
-    Loss,
-    LossWindow,
-    NormsByKind,
-    Report,
-    is_scalar,
-    mean_of,
-    warn_of_unknown_size,
-)
+from .learning_rates import note_rates
+from .spikes import SpikeFinder
+from .training_loss import BackwardLosses, Kinds, Loss, LossWindow, NormsByKind, is_scalar, mean_of
 from .validation_loss import ValidationLoss
 
 _MAX_OUTPUTS = 256  # a model may name its outputs after the step or the sample
 _STEPS_BEFORE_WARNING = 100  # a loss may start late
+
+
+def warn_of_unknown_size(batch: Any) -> None:
+    warn_on_rank_zero(
+        f"The size of a batch ({type(batch).__name__}) cannot be read, so samples are not counted. Pass "
+        "count_samples, a function of the batch, to LossMonitor and SpeedMonitor."
+    )
 
 
 class LossMonitor(KitCallback):
@@ -93,24 +91,23 @@ class LossMonitor(KitCallback):
         self.count_samples = arguments.function("count_samples", count_samples)
         self.window_multiple = arguments.integer("window_multiple", window_multiple)
         self._key_prefix = ""
-        self._is_main = True
+        self._is_main = True  # of several monitors, one logs the rates, samples and validation, and finds the spikes
         self._is_listed = False  # by the user, who then expects a loss. GradKit's own keeps quiet
-        self._lowering: list[GradientCallback] = []
+        self._lowering: list[GradientCallback] = []  # those that may lower a rate for one step
         self.kit_reset()
 
     def kit_reset(self) -> None:
         self._window = LossWindow()
-        self._kinds = None if self.group_by is None else Kinds(self.group_by)
-        self._rates = LearningRates()
+        self._kinds = Kinds(self.group_by)
+        self._rates: dict[str, Tensor | float] = {}
         self._validation = ValidationLoss()
         self._backward_losses = BackwardLosses()
+        self._spikes = SpikeFinder()
         self._returns_loss = False
         self._is_plain = False  # it returns a loss, and has no kinds
         self._output_keys: dict[Any, str] = {"loss": ""}  # the end of the metric key, by the output's name
-        self._spikes = SpikeFinder()
+        self._awaited = set(self.outputs or ["loss"])  # the outputs that have not come yet
         self._knows_batch_size = True
-        self._awaited = set(self.outputs or ["loss"])
-        self._has_batches = False
 
     def kit_identity(self) -> dict[str, Any]:
         if self.prefix:
@@ -146,7 +143,7 @@ class LossMonitor(KitCallback):
         self._lowering = [
             each for each in members if type(each).kit_scheduled_rate is not GradientCallback.kit_scheduled_rate
         ]
-        if self._kinds is not None and compat.is_deepspeed(trainer):
+        if self.group_by is not None and compat.is_deepspeed(trainer):
             warn("DeepSpeed keeps its gradients to itself: group_by splits the losses only.")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -157,20 +154,18 @@ class LossMonitor(KitCallback):
         if self._is_main:
             self._spikes.start(trainer)
         if not pl_module.automatic_optimization:  # Lightning does not see the steps of a raw optimizer
-            hook = Hook(partial(self._stepped, trainer))
+            hook = Hook(partial(self._after_raw_step, trainer))
             for optimizer in trainer.optimizers:
                 with suppress(AttributeError):  # a wrapper that is no real Optimizer has no hooks
                     self.kit_undo.enter_context(optimizer.register_step_post_hook(hook))
 
-    def _stepped(self, trainer: pl.Trainer, optimizer: Optimizer, *_: Any) -> None:
-        if self._backward_losses.unstepped:
-            self._backward_losses.note_step(trainer, optimizer)
-
     def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         self._lowering = []
         self._spikes.stop()
-        if exception is None:
+        if exception is None and status_of(trainer).finished_steps:
             self._warn_of_missing()
+
+    # A training batch
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
         if not (self._returns_loss or pl_module.automatic_optimization):
@@ -179,35 +174,39 @@ class LossMonitor(KitCallback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        self._stepped(trainer, optimizer)
+        if self._backward_losses.unstepped:
+            self._backward_losses.note_step(trainer, optimizer)
         if self._is_main:
-            self._rates.note(trainer, optimizer, self._lowering)
+            note_rates(self._rates, trainer.optimizers, optimizer, self._lowering)
+
+    def _after_raw_step(self, trainer: pl.Trainer, optimizer: Optimizer, *_: Any) -> None:
+        if self._backward_losses.unstepped:
+            self._backward_losses.note_step(trainer, optimizer)
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._has_batches = True
         # Nearly every batch brings just a loss, which Lightning has divided by the length of the accumulation.
-        if self._is_plain and type(outputs) is dict and len(outputs) == 1 and "loss" in outputs:
-            loss = mean_of(outputs["loss"])
-            if loss is not None:
-                loss = loss if trainer.accumulate_grad_batches == 1 else loss * trainer.accumulate_grad_batches
-                self._window.own.add("loss", loss)
+        is_plain = self._is_plain and type(outputs) is dict and len(outputs) == 1 and "loss" in outputs
+        if is_plain and (loss := mean_of(outputs["loss"])) is not None:
+            loss = loss if trainer.accumulate_grad_batches == 1 else loss * trainer.accumulate_grad_batches
+            self._window.own.add("loss", loss)
         else:
             loss = self._add_outputs(trainer, outputs, batch)
-        if self._is_main:
-            self._spikes.note_batch(trainer, batch_idx, loss)
-            size = sample_count(batch, self.count_samples)
-            if size is not None:
-                self._window.own_samples += size
-            elif batch is not None and self._knows_batch_size:
-                self._knows_batch_size = False
-                warn_of_unknown_size(batch)
+        if not self._is_main:
+            return
+        self._spikes.note_batch(batch_idx, loss)
+        size = sample_count(batch, self.count_samples)
+        if size is not None:
+            self._window.own_samples += size
+        elif batch is not None and self._knows_batch_size:
+            self._knows_batch_size = False
+            warn_of_unknown_size(batch)
 
-    def _add_outputs(self, trainer: pl.Trainer, outputs: Any, batch: Any) -> Loss | None:
-        """Returns the loss."""
+    def _add_outputs(self, trainer: pl.Trainer, outputs: Any, batch: Any) -> Loss:
+        """Returns the loss, or NaN if there is none."""
         means = self._window.own
-        kind = None if self._kinds is None else self._kinds.of(batch)
         values = self._values_of(trainer, outputs)
-        self._is_plain = self._returns_loss and self._kinds is None
+        self._is_plain = self._returns_loss and self.group_by is None
+        kind = None if self.group_by is None else self._kinds.add_batch(trainer, batch, means)
         for name, value in values.items():
             if name not in self._output_keys and len(self._output_keys) <= _MAX_OUTPUTS:
                 self._output_keys[name] = f"/{name}"
@@ -215,21 +214,17 @@ class LossMonitor(KitCallback):
                 means.add(f"loss{suffix}", value)
                 if kind is not None:
                     means.add(f"loss/kind/{kind}{suffix}", value)
-        if self._kinds is not None:
-            for key, norm, batches in self._kinds.norms(trainer, kind):
-                means.add(key, norm, batches)
-        return values.get("loss")
+        return values.get("loss", math.nan)
 
     def _values_of(self, trainer: pl.Trainer, outputs: Any) -> dict[Any, Loss]:
+        """The batch's loss and its other outputs, by name."""
         values = {}
         for name, output in outputs.items() if isinstance(outputs, (dict, Mapping)) else ():
             wanted = name == "loss" or (is_scalar(output) if self.outputs is None else name in self.outputs)
             if wanted and (value := mean_of(output)) is not None:
                 values[name] = value
         if "loss" in values:
-            if not self._returns_loss:
-                self._returns_loss = True
-                self._backward_losses = BackwardLosses()
+            self._returns_loss = True
             if trainer.accumulate_grad_batches != 1:
                 values["loss"] = values["loss"] * trainer.accumulate_grad_batches  # Lightning has divided it
         elif not self._returns_loss:
@@ -238,23 +233,30 @@ class LossMonitor(KitCallback):
             self._awaited -= {"loss"} if self.outputs is None else values.keys()
         return values
 
+    # A row
+
     def kit_logs(self, key: str) -> bool:
         return key.startswith(f"{self._key_prefix}loss/") and key.endswith(("/mean", "/max", "/nonfinite"))
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        reports, step_losses = zip(*gather_reports(trainer, self._read(), across_ranks), strict=True)
-        self._spikes.judge(trainer, step_losses)
-        row = self._window.pop_row(reports)
+        own = self._window.report(), self._spikes.read_losses()
+        reports, step_losses = zip(*gather_reports(trainer, own, across_ranks), strict=True)
+        self._spikes.judge(step_losses)
+        row = self._window.pop_row(reports) | self._rates
+        self._rates = {}
         if compat.logger_step(trainer) >= _STEPS_BEFORE_WARNING:
             self._warn_of_missing()
-        rates = self._rates.values
-        self._rates = LearningRates()
-        return {self._key_prefix + key: value for key, value in {**row, **rates}.items()}
+        return {self._key_prefix + key: value for key, value in row.items()}
 
-    def _read(self) -> tuple[Report, StepLosses]:
-        """This rank's part of the window, and the loss of each step, in one transfer."""
-        totals, numbers = self._window.own.read_with(self._spikes.unread())
-        return (totals, self._window.own_samples), self._spikes.take_read(numbers)
+    def _warn_of_missing(self) -> None:
+        if self._awaited and self._is_main and self._is_listed:
+            warn(
+                f"LossMonitor has not seen {', '.join(sorted(self._awaited))} yet. It reads what training_step "
+                "returns, and the losses of manual_backward: return the loss, or a dict of scalars."
+            )
+        self._awaited = set()
+
+    # A validation
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._validation.start()
@@ -277,13 +279,25 @@ class LossMonitor(KitCallback):
             warn("LossMonitor weighs batches of unknown size alike. Pass count_samples.")
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._is_main:
-            self._finish_validation(trainer)
+        self._finish_validation(trainer)
 
     def _finish_validation(self, trainer: pl.Trainer) -> None:
-        if not trainer.sanity_checking:
+        if self._is_main and not trainer.sanity_checking:
             row = self._validation.finish(trainer, f"{self._key_prefix}loss/validation")
             self.kit_publish(trainer, row, compat.logger_step(trainer))
+
+    # Stored state
+
+    def kit_save_state(self) -> dict[str, Any]:
+        return {
+            "main": self._is_main,
+            **self._window.state_dict([self._window.report()]),
+            "usual": self._spikes.state_dict(),
+            "rates": read_by_key(self._rates),
+            "kinds": self._kinds.state_dict(),
+            "returns_loss": self._returns_loss,
+            "returns_score": self._validation.is_score,
+        }
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -291,51 +305,23 @@ class LossMonitor(KitCallback):
         """A checkpoint holds rank 0's state only, and the other ranks have their own parts of the window."""
         if not self._kit_prepared:
             return
-        own = self._read()
+        own = self._window.report(), self._spikes.read_losses()
         meetings = meetings_of(trainer)
         of_all = None if meetings is None else meetings.hand_to_rank_zero(f"{self._key_prefix}loss", own)
         reports, step_losses = zip(*(of_all or [own]), strict=True)
-        self._spikes.judge(trainer, step_losses)  # a kill may follow, and the resumed run does not repeat these steps
+        self._spikes.judge(step_losses)  # a kill may follow, and the resumed run does not repeat these steps
         state = checkpoint["callbacks"].get(self.state_key, {})
         state.update(storable({**self._window.state_dict(reports), "usual": self._spikes.state_dict()}))
 
-    def kit_save_state(self) -> dict[str, Any]:
-        return {
-            "main": self._is_main,
-            **self._window.state_dict([self._window.report()]),
-            "usual": self._spikes.state_dict(),
-            "rates": read_by_key(self._rates.values),
-            "kinds": None if self._kinds is None else self._kinds.state_dict(),
-            "returns_loss": self._returns_loss,
-            "returns_score": self._validation.scores.is_score,
-        }
-
     def kit_load_state(self, state: dict[str, Any]) -> None:
-        self.kit_reset()
+        """It keeps what ``on_train_start`` has set up, as a LearningRateFinder loads a checkpoint in mid-run."""
         self._window.load_state_dict(state)
-        self._rates = LearningRates(state["rates"])
-        self._spikes.load_state_dict(state.get("usual", {}))
-        if state["version"] >= 2:
-            self._load_kinds(state["kinds"])
-            self._returns_loss = state["returns_loss"]
-            self._validation.scores.is_score = state["returns_score"]
-
-    def kit_save_rank_state(self) -> dict[str, Any]:
-        """For ExactResume, which gives each rank its own back."""
-        return {
-            **self._window.rank_state(),
-            "kinds": None if self._kinds is None else self._kinds.state_dict(),
-            "unstepped": read_by_key(self._backward_losses.unstepped),
-        }
-
-    def kit_load_rank_state(self, state: dict[str, Any]) -> None:
-        self._window.load_rank_state(state)
-        self._backward_losses.unstepped = dict(state.get("unstepped", {}))
-        self._load_kinds(state["kinds"])
-
-    def _load_kinds(self, state: dict[str, Any] | None) -> None:
-        if self._kinds is not None and state is not None:
-            self._kinds.load_state_dict(state)
+        self._rates = dict(state["rates"])
+        self._spikes.load_state_dict(state.get("usual", {}))  # since version 3
+        self._kinds.load_state_dict(state.get("kinds"))  # these three since version 2
+        self._returns_loss = state.get("returns_loss", False)
+        self._is_plain = False
+        self._validation.is_score = state.get("returns_score")
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -345,10 +331,12 @@ class LossMonitor(KitCallback):
             if self._is_main and state.get("main"):
                 self.load_state_dict(state)
 
-    def _warn_of_missing(self) -> None:
-        if self._awaited and self._is_main and self._is_listed and self._has_batches:
-            warn(
-                f"LossMonitor has not seen {', '.join(sorted(self._awaited))} yet. It reads what training_step "
-                "returns, and the losses of manual_backward: return the loss, or a dict of scalars."
-            )
-        self._awaited = set()
+    def kit_save_rank_state(self) -> dict[str, Any]:
+        """For ExactResume, which gives each rank its own back."""
+        unstepped = read_by_key(self._backward_losses.unstepped)
+        return {**self._window.rank_state(), "kinds": self._kinds.state_dict(), "unstepped": unstepped}
+
+    def kit_load_rank_state(self, state: dict[str, Any]) -> None:
+        self._window.load_rank_state(state)
+        self._kinds.load_state_dict(state["kinds"])
+        self._backward_losses.unstepped = dict(state.get("unstepped", {}))

@@ -3,20 +3,20 @@
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.devices import read_lists
+from ..core.devices import read_scalars
 from ..engine.coordinator import members_of, status_of
 from ..engine.framework import pl
 from ..engine.rows import KeepsSpikes, Spike
 from ..engine.run_status import RunStatus
-from .grad_monitor import Block, GradMonitor
+from .grad_monitor import GradMonitor, monitors_of
 from .training_loss import Loss
 
-_StepLoss = tuple[float, float, int, int]  # on one rank: the mean, and the largest with its batch and epoch
-_StepNorms = tuple[int, list[str], list[float]]  # an optimizer, its layers, and their norms with the total last
-StepLosses = dict[int, _StepLoss]
+# The finite losses of some batches: their sum, their count, and the largest with its epoch and batch index.
+_Losses = tuple[float, int, tuple[float, int, int]]
+_NO_LOSSES: _Losses = (0.0, 0, (-math.inf, -1, -1))
 
 _HISTORY = 64  # steps
 _REFRESH = 8  # steps between two looks at the history
@@ -81,93 +81,81 @@ class _Usual:
         return {"steps": self.steps, **histories, "levels": [self.norm, self.norm_limit, self.loss, self.loss_limit]}
 
 
+def _joined(first: _Losses, second: _Losses) -> _Losses:
+    return first[0] + second[0], first[1] + second[1], max(first[2], second[2])
+
+
 class SpikeFinder:
-    """Each step's numbers wait where they were computed, and leave the device with the next row's losses."""
+    """Each step's numbers wait where they were computed, and leave the device with the next row."""
 
     def __init__(self) -> None:
         self._usual: dict[int, _Usual] = defaultdict(_Usual)
         self.stop()
 
     def stop(self) -> None:
-        self._status: RunStatus | None = None
-        self._monitors: list[GradMonitor] = []
+        self._status = RunStatus()
+        self._keepers: list[KeepsSpikes] = []  # without any, nobody looks for spikes
+        self._monitors: dict[int, GradMonitor] = {}  # by optimizer, on rank 0. The others only lend their losses
         self._batches: list[tuple[int, int, int, Loss]] = []  # step, epoch, index and loss
-        self._unstepped: deque[_StepLoss] = deque(maxlen=_MOST_UNREAD)
-        self._blocks: deque[Block] = deque(maxlen=_MOST_UNREAD)
-        self._numbers: Sequence[list[float]] = []  # of the blocks, once they are read
+        self._unstepped = _NO_LOSSES  # of all ranks, since the latest step that has a norm
 
     def start(self, trainer: pl.Trainer) -> None:
-        monitors = sorted(members_of(trainer, GradMonitor), key=lambda monitor: monitor.norm_type != 2)
-        keepers = members_of(trainer, KeepsSpikes)
-        if not (monitors and keepers):
-            return
         self._status = status_of(trainer)
-        if trainer.is_global_zero:  # the other ranks only lend their losses
-            self._monitors = monitors
-            for index in range(len(trainer.optimizers)):
-                if (monitor := next((each for each in monitors if each.kit_covers(index)), None)) is not None:
-                    monitor.kit_tap(index, self._blocks)
+        for index in range(len(trainer.optimizers)):
+            if monitors := monitors_of(trainer, index):
+                self._keepers = members_of(trainer, KeepsSpikes)
+                if self._keepers and trainer.is_global_zero:
+                    self._monitors[index] = monitors[0]
+                    monitors[0].kit_keep_steps(index, _MOST_UNREAD)
 
-    def note_batch(self, trainer: pl.Trainer, batch_idx: int, loss: Loss | None) -> None:
-        if (status := self._status) is not None:
-            self._batches.append((status.step, status.epoch, batch_idx, math.nan if loss is None else loss))
+    def note_batch(self, batch_idx: int, loss: Loss) -> None:
+        if self._keepers:
+            status = self._status
+            self._batches.append((status.step, status.epoch, batch_idx, loss))
             if len(self._batches) >= _MOST_UNREAD and status.finished_steps > status.step:
-                self.judge(trainer, [self.take_read(read_lists(self.unread()))])
+                self.judge([self.read_losses()])
 
-    def unread(self) -> list[Loss]:
-        for monitor in self._monitors:
-            monitor.kit_fold()
-        return [*(block.rows for block in self._blocks), *(batch[-1] for batch in self._batches)]
-
-    def take_read(self, numbers: Sequence[list[float]]) -> StepLosses:
-        """``numbers`` are the entries of ``unread``. Returns this rank's losses, and ``judge`` must follow."""
-        self._numbers = numbers[: len(self._blocks)]
-        by_step = defaultdict(list)
-        for (step, epoch, index, _), (loss,) in zip(self._batches, numbers[len(self._blocks) :], strict=True):
-            by_step[step].append((loss, index, epoch))
-        return {step: (sum([loss for loss, _, _ in each]) / len(each), *max(each)) for step, each in by_step.items()}
-
-    def judge(self, trainer: pl.Trainer, losses_by_rank: Sequence[StepLosses]) -> None:
-        """Hand on the spikes among the steps that were read: of several in one step, the highest."""
-        if self._status is None:
-            return
-        finished = self._status.finished_steps  # a save may come inside an accumulation
-        self._batches = [batch for batch in self._batches if batch[0] >= finished]
-        norms = self._pop_norms()
-        for step in [step for step in losses_by_rank[0] if step < finished and self._monitors]:
-            self._unstepped += [each[step] for each in losses_by_rank if step in each]
-            if step not in norms:  # its gradients are accumulated by hand, so it belongs to a later step
-                continue
-            found = list(self._spikes(step, norms[step]))
-            self._unstepped.clear()
-            for keeper in members_of(trainer, KeepsSpikes) if found else ():
-                keeper.kit_write_spike(max(found, key=lambda each: each.grad_norm / (each.usual_norm or 1.0)))
-
-    def _pop_norms(self) -> dict[int, list[_StepNorms]]:
-        by_step = defaultdict(list)
-        for (optimizer, keys, steps, _), numbers in zip(self._blocks, self._numbers, strict=True):
-            names = [key.partition("layer/")[2] for key in keys]
-            width = len(names) + 1
-            for place, step in enumerate(steps):
-                by_step[step].append((optimizer, names, numbers[place * width : (place + 1) * width]))
-        self._blocks.clear()
-        self._numbers = []
+    def read_losses(self) -> dict[int, _Losses]:
+        """Take out this rank's losses, by step. Those of an unfinished accumulation stay."""
+        finished = [batch for batch in self._batches if batch[0] < self._status.finished_steps]
+        self._batches = [batch for batch in self._batches if batch[0] >= self._status.finished_steps]
+        by_step: dict[int, _Losses] = {}
+        for (step, epoch, index, _), loss in zip(finished, read_scalars([each[-1] for each in finished]), strict=True):
+            own = (loss, 1, (loss, epoch, index)) if math.isfinite(loss) else (0.0, 0, (-math.inf, epoch, index))
+            by_step[step] = _joined(by_step[step], own) if step in by_step else own
         return by_step
 
-    def _spikes(self, step: int, norms: list[_StepNorms]) -> Iterator[Spike]:
-        known = [batch for batch in self._unstepped if math.isfinite(batch[0])]
-        loss = sum([batch[0] for batch in known]) / len(known) if known else math.nan
+    def judge(self, losses_by_rank: Sequence[Mapping[int, _Losses]]) -> None:
+        """Hand on the spikes among the steps that were read."""
+        norms = defaultdict(list)
+        for index, monitor in self._monitors.items():
+            for step, names, row in monitor.kit_read_steps(index):
+                norms[step].append((index, names, row))
+        for step in losses_by_rank[0] if self._monitors else ():
+            for losses in losses_by_rank:
+                if step in losses:
+                    self._unstepped = _joined(self._unstepped, losses[step])
+            if step in norms:  # or else its gradients are accumulated by hand, and it belongs to a later step
+                self._judge_step(step, norms[step])
+                self._unstepped = _NO_LOSSES
+
+    def _judge_step(self, step: int, norms: list[tuple[int, list[str], list[float]]]) -> None:
+        """Of several optimizers' spikes in one step, the highest counts."""
+        total, count, (_, epoch, batch_idx) = self._unstepped
+        loss = total / count if count else math.nan
+        found = []
         for optimizer, names, row in norms:
             usual = self._usual[optimizer]
             norm = row[-1]
-            is_finite = math.isfinite(norm)  # in fp16, a large spike overflows and shows in the loss alone
+            is_finite = norm < math.inf  # in fp16, a large spike overflows and shows in the loss alone
             if (is_finite and norm > usual.norm_limit) or loss > usual.loss_limit:
-                *_, batch_idx, epoch = max(known, key=lambda batch: batch[1], default=self._unstepped[-1])
                 losses = [None if math.isnan(each) else each for each in (loss, usual.loss)]
                 layer = usual.risen_most(names, row) if is_finite else None
-                yield Spike(step, epoch, batch_idx, losses[0], losses[1], norm, usual.norm, layer, optimizer)
+                found.append(Spike(step, epoch, batch_idx, losses[0], losses[1], norm, usual.norm, layer, optimizer))
             if is_finite:
                 usual.add(norm, loss, names, row)
+        for keeper in self._keepers if found else ():
+            keeper.kit_write_spike(max(found, key=lambda each: each.grad_norm / (each.usual_norm or 1.0)))
 
     def state_dict(self) -> dict[int, Any]:
         return {index: usual.state_dict() for index, usual in self._usual.items()}

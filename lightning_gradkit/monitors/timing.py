@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -12,20 +14,20 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.batch_size import sample_count
-from ..engine import compat
 from ..engine.callback import KitCallback, Metrics
-from ..engine.coordinator import members_of
+from ..engine.coordinator import members_of, status_of
 from ..engine.framework import pl
 from ..engine.patches import shadow
 from ..engine.rows import gather_reports, ranks_per_batch
-from .loss_monitor import LossMonitor
-from .training_loss import warn_of_unknown_size
+from ..engine.run_status import RunStatus
+from .loss_monitor import LossMonitor, warn_of_unknown_size
 
 _QUEUEING_DEVICES = ("cuda", "xpu", "mps")
 _FETCH = "train_dataloader_next"
 _NOTHING = nullcontext()
 
-_Work = tuple[float, float, Tensor | float]  # seconds, samples and tokens. NaN is unknown, and spreads to the sums
+_Work = tuple[int, float, float, Any]  # steps, seconds, samples and tokens. NaN is unknown, and spreads to the sums
+_NO_WORK: _Work = (0, 0.0, 0.0, 0)
 
 
 class _ListeningProfiler:
@@ -46,14 +48,16 @@ class _ListeningProfiler:
         return _NOTHING if self._is_idle else self._profiler.profile(name)
 
     def start(self, name: str) -> None:
-        self._profiler.start(name)
+        if not self._is_idle:
+            self._profiler.start(name)
         if name.endswith(_FETCH):
             self._clock.enter_loader()
 
     def stop(self, name: str) -> None:
         if name.endswith(_FETCH):
             self._clock.leave_loader()
-        self._profiler.stop(name)
+        if not self._is_idle:
+            self._profiler.stop(name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -78,25 +82,24 @@ class StepClock(KitCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._listeners: list[SpeedMonitor | DataWaitMonitor] = []
-        self._accelerator: torch.device | None = None
+        self._monitors: list[SpeedMonitor | DataWaitMonitor] = []
+        self._wait_for_device: Callable[[], None] | None = None
         self._since: float | None = None  # None while the clock stands
         self._in_loader_since: float | None = None
         self._wait = 0.0  # in the loader, for this batch
         self._carried = 0.0  # this batch's time from before a stop
         self._has_begun = False
 
-    def listen(self, trainer: Any, listener: "SpeedMonitor | DataWaitMonitor") -> None:
-        self._listeners.append(listener)
-        if len(self._listeners) > 1:
-            return
+    def kit_prepare(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        self._monitors = [*members_of(trainer, SpeedMonitor), *members_of(trainer, DataWaitMonitor)]
         device = trainer.strategy.root_device
-        self._accelerator = device if device.type in _QUEUEING_DEVICES else None
-        module = type(trainer.lightning_module).__name__
-        starts = {
+        if device.type in _QUEUEING_DEVICES:
+            synchronize = getattr(torch, device.type).synchronize
+            self._wait_for_device = synchronize if device.type == "mps" else partial(synchronize, device)
+        starts: dict[str, Callable[[], None]] = {
             "run_training_epoch": self.enter_loader,  # an epoch begins by starting the loader's workers
             "run_training_batch": self._begin_batch,
-            f"[LightningModule]{module}.on_save_checkpoint": lambda: self._stop(trainer),
+            f"[LightningModule]{type(pl_module).__name__}.on_save_checkpoint": partial(self._stop, trainer),
         }
         shadow(self.kit_undo, trainer, "profiler", _ListeningProfiler(trainer.profiler, self, starts))
 
@@ -117,45 +120,36 @@ class StepClock(KitCallback):
 
     def _begin_batch(self) -> None:
         self._has_begun = True
-        self.leave_loader()
+        if self._in_loader_since is not None:
+            self.leave_loader()
         if self._since is None:
             self._since = time.perf_counter()
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._accelerator is not None and any(each._needs_exact_time(trainer) for each in self._listeners):
-            self._wait_for_device(self._accelerator)
+        if self._wait_for_device is not None and any(each._needs_exact_time(trainer) for each in self._monitors):
+            self._wait_for_device()
         now = time.perf_counter()
         seconds = None if self._since is None else self._carried + now - self._since
-        for listener in self._listeners:
-            listener._add_batch(trainer, batch, seconds, self._wait)
+        for monitor in self._monitors:
+            monitor._add_batch(batch, seconds, self._wait)
         self._since = now
         self._wait = self._carried = 0.0
 
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._stop(trainer)
-
-    on_train_epoch_end = on_validation_start
-
-    def _stop(self, trainer: pl.Trainer) -> None:
+    def _stop(self, trainer: pl.Trainer, pl_module: pl.LightningModule | None = None) -> None:
         """Other work may have begun before this, so only the fetches and the device's backlog are carried over."""
         if self._since is None or trainer.interrupted:  # a device that has failed raises on every wait
             return
         self._since = self._in_loader_since = None
         start = time.perf_counter()
-        if self._accelerator is not None:
-            self._wait_for_device(self._accelerator)
+        if self._wait_for_device is not None:
+            self._wait_for_device()
         self._carried = max(self._carried, self._wait) + time.perf_counter() - start
 
-    @staticmethod
-    def _wait_for_device(device: torch.device) -> None:
-        if device.type == "mps":
-            torch.mps.synchronize()
-        else:
-            getattr(torch, device.type).synchronize(device)
+    on_validation_start = on_train_epoch_end = _stop
 
 
 def _added(first: _Work, second: _Work) -> _Work:
-    return first[0] + second[0], first[1] + second[1], first[2] + second[2]
+    return first[0] + second[0], first[1] + second[1], first[2] + second[2], first[3] + second[3]
 
 
 def _token_count(tokens: Any) -> Tensor | float:
@@ -191,22 +185,20 @@ class SpeedMonitor(KitCallback):
         self.count_tokens = arguments.function("count_tokens", count_tokens)
         self.count_samples = arguments.function("count_samples", count_samples)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=0)
-        self._start()
-
-    def _start(self) -> None:
-        self._step: _Work | None = None  # of the batches that an accumulation has had so far
-        self._window: _Work = (0.0, 0.0, 0)
-        self._steps = 0
+        self._status = RunStatus()
+        self._step = _NO_WORK  # of the batches that an accumulation has had so far
+        self._window = _NO_WORK
+        self._warmup_left = self.warmup_steps
         self._may_warn = False
-        self.kit_restart_warmup()
 
     def kit_parts(self, trainer: pl.Trainer) -> list[KitCallback]:
         return [StepClock()]
 
     def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        members_of(trainer, StepClock)[0].listen(trainer, self)
-        self._start()
+        self._status = status_of(trainer)
+        self._step = self._window = _NO_WORK
         self._may_warn = all(each.count_samples for each in members_of(trainer, LossMonitor))  # or one of them will
+        self.kit_restart_warmup()
 
     def kit_restart_warmup(self) -> None:
         self._warmup_left = self.warmup_steps
@@ -215,31 +207,27 @@ class SpeedMonitor(KitCallback):
         """Whether the clock waits for the device after this batch. Writing a row would do so anyway."""
         return self._warmup_left == 1 or self.kit_is_log_step(trainer)
 
-    def _add_batch(self, trainer: pl.Trainer, batch: Any, seconds: float | None, wait: float) -> None:
+    def _add_batch(self, batch: Any, seconds: float | None, wait: float) -> None:
         """``seconds`` includes ``wait``. It is None if a checkpoint was written inside the batch."""
         samples = 0 if batch is None else sample_count(batch, self.count_samples)
         if samples is None and self._may_warn:
             self._may_warn = False
             warn_of_unknown_size(batch)
         tokens = 0 if batch is None or self.count_tokens is None else _token_count(self.count_tokens(batch))
-        work = math.nan if seconds is None else seconds, math.nan if samples is None else samples, tokens
-        if self._step is not None:
+        steps = self._status.finished_steps - self._status.step
+        work = steps, math.nan if seconds is None else seconds, math.nan if samples is None else samples, tokens
+        if self._step is not _NO_WORK:
             work = _added(self._step, work)
-            self._step = None
-        if trainer.accumulate_grad_batches > 1 and compat.is_accumulating(trainer):
-            self._step = work
-        elif self._warmup_left:
+        self._step = _NO_WORK if steps else work
+        if steps and self._warmup_left:
             self._warmup_left -= 1
-        elif not math.isnan(work[0]):
+        elif steps and not math.isnan(work[1]):
             self._window = _added(self._window, work)
-            self._steps += 1
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        window = self._window
-        steps = self._steps
-        self._window = (0.0, 0.0, 0)
-        self._steps = 0
-        own = [float(x) / steps for x in window] if steps else None
+        steps, *sums = self._window
+        self._window = _NO_WORK
+        own = [float(each) / steps for each in sums] if steps else None
         reports = [report for report in gather_reports(trainer, own, across_ranks) if report is not None]
         if not reports:
             return {}
@@ -252,6 +240,15 @@ class SpeedMonitor(KitCallback):
             if self.count_tokens is not None:
                 row["speed/tokens_per_second"] = sum(tokens) / divisor
         return row
+
+
+@dataclass
+class _Waits:
+    batches: int = 0
+    total: float = 0.0
+    longest: float = 0.0
+    timed_wait: float = 0.0  # of the batches whose whole time is known
+    timed_seconds: float = 0.0
 
 
 class DataWaitMonitor(KitCallback):
@@ -274,38 +271,33 @@ class DataWaitMonitor(KitCallback):
     def __init__(self, *, log_every_n_steps: int | None = None) -> None:
         super().__init__(log_every_n_steps)
         self.rank_table: dict[str, list[float]] = {}
-        self._empty_window()
-
-    def _empty_window(self) -> None:
-        self._batches = 0
-        self._total = 0.0
-        self._longest = 0.0
-        self._timed_wait = 0.0  # of the batches whose whole time is known
-        self._timed_seconds = 0.0
+        self._waits = _Waits()
 
     def kit_parts(self, trainer: pl.Trainer) -> list[KitCallback]:
         return [StepClock()]
 
     def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        members_of(trainer, StepClock)[0].listen(trainer, self)
         self.rank_table = {}
-        self._empty_window()
+        self._waits = _Waits()
 
     def _needs_exact_time(self, trainer: pl.Trainer) -> bool:
         return self.kit_is_log_step(trainer)
 
-    def _add_batch(self, trainer: pl.Trainer, batch: Any, seconds: float | None, wait: float) -> None:
-        self._batches += 1
-        self._total += wait
-        self._longest = max(self._longest, wait)
+    def _add_batch(self, batch: Any, seconds: float | None, wait: float) -> None:
+        waits = self._waits
+        waits.batches += 1
+        waits.total += wait
+        if wait > waits.longest:
+            waits.longest = wait
         if seconds is not None:
-            self._timed_wait += wait
-            self._timed_seconds += seconds
+            waits.timed_wait += wait
+            waits.timed_seconds += seconds
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        share = self._timed_wait / self._timed_seconds if self._timed_seconds else math.nan
-        own = (self._total / self._batches, self._longest, share) if self._batches else None
-        self._empty_window()
+        waits = self._waits
+        self._waits = _Waits()
+        share = waits.timed_wait / waits.timed_seconds if waits.timed_seconds else math.nan
+        own = (waits.total / waits.batches, waits.longest, share) if waits.batches else None
         reports = [report for report in gather_reports(trainer, own, across_ranks) if report is not None]
         if len(reports) < trainer.world_size:  # the slowest rank may be among the missing
             return {}

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..core.window import NamedMeans, Totals, merge
 from ..engine import compat
 from ..engine.backward_notes import are_gradients_dropped, current_scale
 from ..engine.callback import Metrics
-from ..engine.framework import pl, warn_on_rank_zero
+from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback, steps_of_batch
 from .learning_rates import optimizer_index
 
@@ -37,12 +37,17 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, (float, np.floating))
 
 
-def mean_of(value: Any) -> Tensor | float | None:
+def mean_of(value: Any) -> Loss | None:
     """A scalar of our own, as the model may reuse its tensor or keep a graph on it. None if it holds no numbers."""
     if type(value) is Tensor and value.is_cpu and not value.ndim and type(number := value.item()) is float:
         return number  # several times cheaper than a tensor operation
     if isinstance(value, Tensor):
-        return _mean_of_tensor(value)
+        if value.is_complex() or value.is_nested or value.layout is not torch.strided or not value.numel():
+            return None
+        whole: Any = value.detach()
+        if is_dtensor(whole):
+            whole = whole.full_tensor()
+        return whole.mean(dtype=devices.wide_dtype(whole.device)).as_subclass(Tensor)
     if isinstance(value, Real):
         return float(value)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -52,22 +57,6 @@ def mean_of(value: Any) -> Tensor | float | None:
         on_devices = {mean.device for mean in means if isinstance(mean, Tensor)}
         return None if len(on_devices) > 1 or any(mean is None for mean in means) else sum(means) / len(means)
     return None
-
-
-def _mean_of_tensor(value: Any) -> Tensor | float | None:
-    if value.is_complex() or value.is_nested or value.layout is not torch.strided or not value.numel():
-        return None
-    value = value.detach()
-    if is_dtensor(value):
-        value = value.full_tensor()
-    return value.mean(dtype=devices.wide_dtype(value.device)).as_subclass(Tensor)
-
-
-def warn_of_unknown_size(batch: Any) -> None:
-    warn_on_rank_zero(
-        f"The size of a batch ({type(batch).__name__}) cannot be read, so samples are not counted. Pass "
-        "count_samples, a function of the batch, to LossMonitor and SpeedMonitor."
-    )
 
 
 class BackwardLosses:
@@ -101,10 +90,10 @@ class BackwardLosses:
         self._passes += 1
 
     @torch.compiler.disable
-    def note_step(self, trainer: pl.Trainer, optimizer: Optimizer, *_: Any) -> None:
+    def note_step(self, trainer: pl.Trainer, optimizer: Optimizer) -> None:
         takes_all = len(trainer.optimizers) == 1 or not self._passes
         places = [place for place in self.unstepped if takes_all or place < self._passes]
-        self._close(optimizer_index(trainer, optimizer), places)
+        self._close(optimizer_index(trainer.optimizers, optimizer), places)
 
     def pop(self, trainer: pl.Trainer) -> dict[str, Loss]:
         """At a batch's end: the ``loss`` of its steps, and with several optimizers each one's, as ``opt<k>``."""
@@ -138,25 +127,25 @@ class LossWindow:
     """
 
     def __init__(self) -> None:
-        self.own = NamedMeans()
-        self.own_samples = 0
         self.ranks = 1
         self.ranks_per_batch = 1
-        self._restored: dict[str, list[float]] = {}  # all ranks' part from before a resume
-        self._samples = 0  # of all ranks, but for their own_samples
         self._nonfinite: dict[str, float] = {}
+        self._start({}, 0)
+
+    def _start(self, restored: Mapping[str, list[float]], samples: int, own: Report = ({}, 0)) -> None:
+        self._restored = dict(restored)  # all ranks' part from before a resume
+        self._samples = samples  # of all ranks, but for their own_samples
+        self.own = NamedMeans(own[0])
+        self.own_samples = own[1]
 
     def report(self) -> Report:
         return self.own.read(), self.own_samples
 
-    def pop_row(self, reports: Sequence[Report]) -> dict[str, float]:
+    def pop_row(self, reports: Sequence[Report]) -> dict[str, Loss]:
         """``reports`` are those of all ranks, or this one's alone."""
         window = self._window(reports)
-        self._samples = self._samples_seen(reports)
-        self._restored = {}
-        self.own = NamedMeans()
-        self.own_samples = 0
-        row = {}
+        self._start({}, self._samples_seen(reports))
+        row: dict[str, Loss] = {}
         for name, totals in sorted(window.items()):
             if name.startswith("grad/"):
                 row[name] = totals.mean
@@ -174,19 +163,15 @@ class LossWindow:
         return {"window": window, "nonfinite": dict(self._nonfinite), "samples": self._samples_seen(reports)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._restored = dict(state["window"])
+        self._start(state["window"], state["samples"])
         self._nonfinite = dict(state["nonfinite"])
-        self._samples = state["samples"]
 
     def rank_state(self) -> dict[str, Any]:
         """For this very rank to go on from, so that its sums round as in an unbroken run."""
         return {"own": list(self.report()), "restored": dict(self._restored), "samples": self._samples}
 
     def load_rank_state(self, state: Mapping[str, Any]) -> None:
-        totals, self.own_samples = state["own"]
-        self.own = NamedMeans(totals)
-        self._restored = dict(state["restored"])
-        self._samples = state["samples"]
+        self._start(state["restored"], state["samples"], state["own"])
 
     def _window(self, reports: Sequence[Report]) -> dict[str, Totals]:
         copies = self.ranks_per_batch if len(reports) > 1 else 1
@@ -228,41 +213,39 @@ def _label(value: Any) -> str | None:
 class Kinds:
     """The kinds seen so far, and those that have fed the coming optimizer step."""
 
-    def __init__(self, group_by: Callable[[Any], Any]) -> None:
-        self.group_by = group_by
+    def __init__(self, group_by: Callable[[Any], Any] | None) -> None:
+        self._group_by: Any = group_by
         self._known: set[str] = set()
         self._in_step: Counter[str] = Counter()
 
-    def of(self, batch: Any) -> str | None:
-        kind = None if batch is None else _label(self.group_by(batch))
-        if kind is None or kind in self._known:
-            return kind
-        if len(self._known) < _MAX_KINDS:
-            self._known.add(kind)
-            return kind
-        if "other" not in self._known:
-            self._known.add("other")
-            warn(f"group_by gave over {_MAX_KINDS} kinds. Further ones count as 'other'.")
-        return "other"
-
-    def norms(self, trainer: pl.Trainer, kind: str | None) -> Iterator[tuple[str, Tensor | float, int]]:
-        """After each batch: (key, norm, batches) for every kind that fed a step which this batch ends."""
+    def add_batch(self, trainer: pl.Trainer, batch: Any, means: NamedMeans) -> str | None:
+        """Returns its kind. If it ends a step, that step's norm counts for each kind by its batches."""
+        kind = None if batch is None else _label(self._group_by(batch))
         if kind is not None:
+            kind = self._admit(kind)
             self._in_step[kind] += 1
         if compat.is_accumulating(trainer):
-            return
-        fed = self._in_step
-        self._in_step = Counter()
+            return kind
         for step in steps_of_batch(trainer):
             if step.measured and step.has_gradients:
                 orders = step.before.per_tensor
                 norm = step.raw_norm(2.0 if 2.0 in orders else next(iter(orders)))
-                for name, batches in fed.items():
-                    yield f"grad/{step.key_infix}kind/{name}/norm", norm.item() if step.on_host else norm, batches
+                for name, batches in self._in_step.items():
+                    means.add(f"grad/{step.key_infix}kind/{name}/norm", norm.item() if step.on_host else norm, batches)
+        self._in_step.clear()
+        return kind
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"known": sorted(self._known), "in_step": dict(self._in_step)}
+    def _admit(self, kind: str) -> str:
+        if kind not in self._known and len(self._known) >= _MAX_KINDS:
+            kind = "other"
+            if kind not in self._known:
+                warn(f"group_by gave over {_MAX_KINDS} kinds. Further ones count as 'other'.")
+        self._known.add(kind)
+        return kind
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._known = set(state["known"])
-        self._in_step = Counter(state["in_step"])
+    def state_dict(self) -> dict[str, Any] | None:
+        return None if self._group_by is None else {"known": sorted(self._known), "in_step": dict(self._in_step)}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        self._known = set(state["known"] if state else ())
+        self._in_step = Counter(state["in_step"] if state else ())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core.devices import read_scalars
+from ..core.devices import read_by_key, read_scalars
 from ..core.window import NamedMeans, merge
 from ..engine import compat
 from ..engine.coordinator import meetings_of
@@ -17,7 +17,7 @@ from ..engine.framework import pl
 from ..engine.meetings import Stage, watchers_of
 from ..engine.rows import ranks_per_batch
 from .compat import logged_so_far
-from .training_loss import is_scalar, mean_of
+from .training_loss import Loss, is_scalar, mean_of
 
 _LOSS_WORDS = {"nll", "mse", "mae", "rmse", "ce", "bce", "error", "err", "elbo", "cost"}
 _SCORE_WORD = re.compile(
@@ -33,17 +33,22 @@ _SHARE_TOLERANCE = 1e-7  # fp32's rounding of a number below 1
 
 
 class ValidationLoss:
-    """Sums up what ``validation_step`` returns, loader by loader."""
+    """Sums up what ``validation_step`` returns, loader by loader.
+
+    Attributes:
+        is_score: Whether a bare number from ``validation_step`` is a score, such as an accuracy, and so no loss.
+            None until it can be told. Then it holds for the run.
+    """
 
     def __init__(self) -> None:
-        self.scores = ScoreCheck()
-        self._loaders = NamedMeans()
-        self._had_batches = False
+        self.is_score: bool | None = None
+        self.start()
 
     def start(self) -> None:
-        self.scores.forget_batches()
         self._loaders = NamedMeans()
         self._had_batches = False
+        self._bare: list[tuple[Loss, int]] = []  # the first bare numbers, each with its batch's size
+        self._logged: dict[str, Tensor] = {}  # what the first of those batches gave to ``self.log``
 
     def add(self, trainer: pl.Trainer, outputs: Any, size: int, loader_index: int) -> bool:
         """Returns whether the outputs held a loss."""
@@ -54,8 +59,10 @@ class ValidationLoss:
             loss = mean_of(outputs) if is_scalar(outputs) else None  # a bare array is more likely a prediction
         if loss is None or size <= 0:
             return False
-        if not isinstance(outputs, Mapping):
-            self.scores.note(trainer, loss, size)
+        if not isinstance(outputs, Mapping) and self.is_score is None and len(self._bare) < _BATCHES_TO_LOOK_AT:
+            if not self._bare:  # later, Lightning holds only the means
+                self._logged = logged_so_far(trainer, "validation_step")
+            self._bare.append((loss, size))
         self._loaders.add(f"loader{loader_index}", loss, size)
         return True
 
@@ -64,17 +71,20 @@ class ValidationLoss:
 
         It is empty for a score that nothing watches under ``key``, and if the module logs that key itself.
         """
-        totals = self._loaders.read()
+        if self._bare:
+            self.is_score = _is_score(self._bare, self._logged, trainer.precision)
         is_watched = any(str(getattr(each, "monitor", "")).startswith(key) for each in watchers_of(trainer))
-        withhold = (self.scores.conclude(trainer) and not is_watched) or key in compat.names_logged_by_module(trainer)
-        reports = self._share(trainer, (totals, withhold, len(_batch_counts(trainer))))
+        withhold = (self.is_score and not is_watched) or key in compat.names_logged_by_module(trainer)
+        counts = trainer.num_val_batches
+        has_several = isinstance(counts, list) and len(counts) > 1
+        reports = self._share(trainer, (self._loaders.read(), withhold, has_several))
         self.start()
         loaders = merge(totals for totals, _, _ in reports)
         if not loaders or any(withhold for _, withhold, _ in reports):
             return {}
         overall = merge({key: totals} for totals in loaders.values())[key]
         row = {key: overall.mean, f"{key}_nonfinite": overall.nonfinite / ranks_per_batch(trainer)}
-        if any(loader_count > 1 for _, _, loader_count in reports):
+        if any(has_several for _, _, has_several in reports):
             row.update({f"{key}/{name}": totals.mean for name, totals in loaders.items()})
         for name, value in row.items():
             if math.isnan(value):  # or EarlyStopping and ModelCheckpoint would judge by the previous one
@@ -93,47 +103,12 @@ class ValidationLoss:
         return meetings.meet(Stage.VALIDATION_END, report)
 
 
-def _batch_counts(trainer: pl.Trainer) -> list[Any]:
-    counts = trainer.num_val_batches
-    return counts if isinstance(counts, list) else [counts]
-
-
-class ScoreCheck:
-    """Tells whether a bare number from ``validation_step`` is a score, such as an accuracy, and so no loss.
-
-    Attributes:
-        is_score: None until it can be told. Then it holds for the run.
-    """
-
-    def __init__(self, is_score: bool | None = None) -> None:
-        self.is_score = is_score
-        self._logged: dict[str, Tensor] = {}
-        self._returned: list[tuple[Tensor | float, int]] = []  # with the batch's size
-
-    def forget_batches(self) -> None:
-        self._logged = {}
-        self._returned = []
-
-    def note(self, trainer: pl.Trainer, value: Tensor | float, size: int) -> None:
-        if self.is_score is not None or len(self._returned) >= _BATCHES_TO_LOOK_AT:
-            return
-        if not self._returned:  # later, Lightning holds only the means
-            self._logged = logged_so_far(trainer, "validation_step")
-        self._returned.append((value, size))
-
-    def conclude(self, trainer: pl.Trainer) -> bool:
-        """At the end of a validation: whether its numbers are known to be scores."""
-        if self._returned:
-            sizes = [size for _, size in self._returned]
-            numbers = read_scalars([*(value for value, _ in self._returned), *self._logged.values()])
-            returned = numbers[: len(sizes)]
-            logged = dict(zip(self._logged, numbers[len(sizes) :], strict=True))
-            tolerance = _FULL_TOLERANCE if trainer.precision in _FULL_PRECISIONS else _HALF_TOLERANCE
-            self.is_score = _by_names(returned[0], logged, tolerance)
-            if self.is_score is None and _are_shares(returned, sizes):
-                self.is_score = True
-        self.forget_batches()
-        return bool(self.is_score)
+def _is_score(bare: list[tuple[Loss, int]], logged: Mapping[str, Tensor], precision: str) -> bool | None:
+    """By the name under which the first number was logged, or else by the numbers themselves. None if neither tells."""
+    values = read_scalars([value for value, _ in bare])
+    tolerance = _FULL_TOLERANCE if precision in _FULL_PRECISIONS else _HALF_TOLERANCE
+    verdict = _by_names(values[0], read_by_key(logged), tolerance)
+    return True if verdict is None and _are_shares(values, [size for _, size in bare]) else verdict
 
 
 def _by_names(returned: float, logged: Mapping[str, float], tolerance: float) -> bool | None:

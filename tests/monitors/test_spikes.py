@@ -121,3 +121,17 @@ def spike_on_rank_one():
 def test_the_loss_of_a_spike_is_the_mean_over_the_ranks(two_ranks):
     two_ranks.run(spike_on_rank_one)
     assert recorded("step", "loss", "grad_norm") == [(10, 3, 10)]
+
+
+def test_the_search_goes_on_after_a_checkpoint_is_loaded_in_mid_run():
+    class Finder(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                self.lr_find(trainer, module)
+
+    (model := TwoLayers()).lr = 0.1
+    fit(batches(12, {10: [2.0, 50.0, 0.0]}), Finder(num_training_steps=2, update_attr=False), model=model, max_epochs=3)
+    assert [epoch for (epoch,) in recorded("epoch")][-1] == 2
