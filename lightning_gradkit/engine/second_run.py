@@ -41,7 +41,8 @@ def second_run(
         watch: A mode that is to see the block's operations.
     """
     module = trainer.lightning_module
-    if compat.is_sharded(trainer) and not on_all_ranks:
+    is_sharded = compat.is_sharded(trainer)
+    if is_sharded and not on_all_ranks:
         raise CannotRepeat("the model is sharded")
     root = trainer.strategy.model or module
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -53,15 +54,13 @@ def second_run(
         try:
             with ExitStack() as undo:
                 _mute(undo, trainer)
-                if compat.is_sharded(
-                    trainer
-                ):  # FSDP writes into memory that it then frees, so its writes cannot be followed
+                if is_sharded:  # FSDP writes into memory that it then frees, so its writes cannot be followed
                     plain = [each for each in tensors if type(each) is Tensor and has_numbers(each)]
                     undo.callback(restore, capture(plain), plain)
                     undo.callback(reshard, root)
                 else:
                     _lend_parameters(module)
-                    undo.callback(writes.undo)
+                    undo.push(writes.undo)
                     for mode in filter(None, (watch, writes)):
                         undo.enter_context(mode)
                 yield
@@ -87,9 +86,7 @@ def step_losses(trainer: pl.Trainer, batch: Any, batch_idx: int, *, backward: bo
 
     with ExitStack() as undo:
         shadow(undo, module, "manual_backward", take_loss)
-        if compat.is_sharded(
-            trainer
-        ):  # FSDP gathers the weights in its wrapper. DDP's wrapper would wait for a backward.
+        if compat.is_sharded(trainer):  # FSDP gathers the weights in its wrapper; DDP's would wait for a backward
             output = type(trainer.strategy).training_step(trainer.strategy, *arguments)  # past observers' patches
         else:
             with trainer.precision_plugin.train_step_context():
@@ -178,17 +175,14 @@ class _UndoWrites(TorchDispatchMode):
         self._new_memory: set[int] = set()
         self._copied: set[tuple[Any, ...]] = set()
         self._copied_bytes = 0
-        self._undo = ExitStack()
-
-    def undo(self) -> None:
-        self._undo.close()
+        self.undo = ExitStack()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in func.namespace and not self._allows_collectives:
             self._stop("it communicates with other ranks")
         if (generator := kwargs.get("generator")) is not None:
-            self._undo.callback(generator.set_state, generator.get_state())
+            self.undo.callback(generator.set_state, generator.get_state())
         for tensor in compat.written_tensors(func, args, kwargs):
             self._copy(tensor)
         result = func(*args, **kwargs)
@@ -206,7 +200,7 @@ class _UndoWrites(TorchDispatchMode):
         self._copied_bytes += stored_bytes(tensor)
         if self._copied_bytes > _MOST_WRITTEN_BYTES:
             self._stop("it changes more than 1 GiB of tensors in place")
-        self._undo.callback(restore, capture(tensor), tensor.detach() if is_plain else tensor)
+        self.undo.callback(restore, capture(tensor), tensor.detach() if is_plain else tensor)
 
     def _stop(self, reason: str) -> None:
         self.refusal = reason

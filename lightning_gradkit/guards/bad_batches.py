@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.batch_size import sample_count
-from ..core.devices import generator_state, set_generator_state
+from ..core.devices import generator_state
 from ..core.nested import children_of, leaves
 from ..core.sample import has_numbers, is_readable
 from ..engine.collectives import value_of_rank
@@ -49,10 +49,6 @@ class KeptBatch:
     host_state: Tensor
     device_state: Tensor | None
 
-    def set_random_state(self, trainer: pl.Trainer) -> None:
-        torch.set_rng_state(self.host_state)
-        set_generator_state(trainer.strategy.root_device, self.device_state)
-
 
 class KeptBatches:
     """References to the batches of the current step.
@@ -73,10 +69,12 @@ class KeptBatches:
     def keep(self, trainer: pl.Trainer, batch: Any, batch_idx: int, at_any_size: bool) -> None:
         if self.kept:
             self._limit_earlier(trainer, at_any_size)
-        is_plain = type(batch) in (dict, list, OrderedDict) or isinstance(batch, UserDict)
-        own = copy.copy(batch) if is_plain else batch  # the step may pop its labels
-        random_states = torch.get_rng_state(), generator_state(trainer.strategy.root_device)
-        self.kept.append(KeptBatch(own, batch_idx, trainer.global_step, *random_states))
+        if type(batch) in (dict, list):  # the step may pop its labels
+            batch = batch.copy()
+        elif type(batch) is OrderedDict or isinstance(batch, UserDict):
+            batch = copy.copy(batch)
+        random_states = torch.default_generator.get_state(), generator_state(trainer.strategy.root_device)
+        self.kept.append(KeptBatch(batch, batch_idx, trainer.global_step, *random_states))
 
     def _limit_earlier(self, trainer: pl.Trainer, at_any_size: bool) -> None:
         if self._budget is None:
@@ -136,14 +134,14 @@ class KeptBatches:
         is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if not is_indexed or loader.batch_sampler is None:
             return []
-        fields = {name: values.cpu() for name, values in fields_of(kept.batch).items()}
         size = sample_count(kept.batch)
+        by_row = {name: values.cpu() for name, values in fields_of(kept.batch).items() if values.shape[:1] == (size,)}
         try:
             with state_kept(trainer, loader), stopped_at(time.monotonic() + _SEARCH_SECONDS):
                 for indices in self._drawn_again(loader, kept.batch_idx):
-                    if len(indices) == size and _is_batch_of(loader, indices, fields):
+                    if len(indices) == size and _is_batch_of(loader, indices, by_row):
                         return sorted({int(indices[row]) for row in rows})
-                return _search(loader, fields, rows, size)
+                return _search_dataset(loader, by_row, rows)
         except Exception:  # noqa: BLE001 - a dataset is its author's code, and may load only in a worker
             log.debug("The samples of a bad batch could not be loaded again.", exc_info=True)
             return []
@@ -175,8 +173,9 @@ def fields_of(batch: Any) -> dict[str, Tensor]:
     return fields
 
 
-def take_rows(batch: Any, rows: list[int], size: int) -> Any:
-    """A batch of these rows. Whatever does not have ``size`` entries is taken to hold for all rows."""
+def take_rows(batch: Any, rows: list[int]) -> Any:
+    """A batch of these rows. Whatever does not have an entry for each sample is taken to hold for all rows."""
+    size = sample_count(batch)
 
     def take(value: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray):
@@ -231,12 +230,11 @@ def _is_same(loaded: Tensor | None, values: Tensor) -> bool:
     return bool(((loaded == values) | (loaded.isnan() & values.isnan())).all())
 
 
-def _is_batch_of(loader: DataLoader, indices: list[Any], fields: dict[str, Tensor]) -> bool:
+def _is_batch_of(loader: DataLoader, indices: list[Any], by_row: dict[str, Tensor]) -> bool:
     """Whether these samples gave the batch, in this order. Under random augmentation, the labels have to show it."""
     samples = [loader.dataset[index] for index in indices]
     loaded = fields_of(loader.collate_fn(samples))
     rolled = fields_of(loader.collate_fn(samples[-1:] + samples[:-1]))  # a collate function may sort its samples
-    by_row = {name: values for name, values in fields.items() if values.shape[:1] == (len(samples),)}
     same = [
         v for name, v in by_row.items() if _is_same(loaded.get(name), v) and _is_same(rolled.get(name), v.roll(1, 0))
     ]
@@ -249,10 +247,9 @@ def _is_telling(values: Tensor) -> bool:
     return len(values) - max(counts.values()) >= 3
 
 
-def _search(loader: DataLoader, fields: dict[str, Tensor], rows: list[int], batch_size: int | None) -> list[int]:
+def _search_dataset(loader: DataLoader, by_row: dict[str, Tensor], rows: list[int]) -> list[int]:
     """Each row's one equal in the whole dataset."""
     size = len(loader.dataset)  # type: ignore[arg-type]
-    by_row = {name: values for name, values in fields.items() if values.shape[:1] == (batch_size,)}
     matches: dict[int, list[int]] = {row: [] for row in rows}
     deadline = time.monotonic() + _SEARCH_SECONDS
     for index in range(size if by_row and size <= _MOST_SEARCHED else 0):

@@ -11,13 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode 
 from ..engine.framework import pl
 
 
-def set_global_step(trainer: pl.Trainer, step: int) -> None:
-    """``trainer.global_step`` has no setter."""
+def step_counter(trainer: pl.Trainer) -> Any:
+    """Its attribute ``completed`` is ``trainer.global_step``, which has no setter."""
     loop = trainer.fit_loop.epoch_loop
     if trainer.lightning_module.automatic_optimization:
-        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-    else:
-        loop.manual_optimization.optim_step_progress.total.completed = step
+        return loop.automatic_optimization.optim_progress.optimizer.step.total
+    return loop.manual_optimization.optim_step_progress.total
 
 
 def newest_node_number() -> int:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 from ..core import arguments
 from ..core.names import short_list
 from ..core.norms import combine
-from ..engine import compat
 from ..engine.collectives import gather_objects, has_ranks
 from ..engine.coordinator import members_of
 from ..engine.framework import pl
@@ -33,7 +32,22 @@ class _Report:
     kind: str
     message: str
     details: dict[str, Any]
-    stop: type[Exception] | None = None
+    stops: bool
+
+    @property
+    def is_nonfinite(self) -> bool:
+        return self.kind in ("nonfinite", "nonfinite_loss")
+
+    def text(self, cause: Cause | None) -> str:
+        """What happened, where, and what was done."""
+        if not self.is_nonfinite:
+            return self.step.message_prefix + self.message
+        is_found = cause is not None and cause.is_found
+        what = "Non-finite gradients" if self.kind == "nonfinite" else "The loss was NaN"
+        if self.kind == "nonfinite" and (self.stops or not is_found):
+            what += f" in {short_list(self.details['parameters'], 3)}"
+        why = "." if cause is None else f": {cause.text}" if is_found else f". {cause.text}"
+        return f"{self.step.message_prefix}{what}{why} {self.message}"
 
 
 class Guard(GradientCallback):
@@ -58,33 +72,25 @@ class Guard(GradientCallback):
         self.save_batches = arguments.flag_or_folder("save_batches", save_batches)
         self.locate = arguments.flag("locate", locate)
         self.restore_buffers = arguments.flag("restore_buffers", restore_buffers)
-        self._in_a_row: dict[int, int] = {}
         self._batches = KeptBatches()
         self._has_stepped = True  # in the latest batch
-        self._traces = 0
+        self._traces_left = 0
         self._waiting: list[_Report] = []
+        self.kit_reset()
 
     def kit_reset(self) -> None:
-        self._in_a_row = {}
+        super().kit_reset()
+        self._in_a_row: dict[int, int] = {}  # the non-finite steps, by optimizer
 
-    def kit_save_statistics(self) -> Any:
-        return {"in_a_row": dict(self._in_a_row)}
-
-    def kit_load_statistics(self, statistics: Any) -> None:
-        self._in_a_row = dict(statistics["in_a_row"])
-
-    def kit_save_state(self) -> dict[str, Any]:
-        return self.kit_save_statistics()
-
-    def kit_load_state(self, state: dict[str, Any]) -> None:
-        self.kit_load_statistics(state)
+    def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._traces_left = _MOST_TRACES if self.locate else 0
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._traces_more:
+        if self._traces_left:
             self._batches.note_epoch_start(trainer)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._traces_more:
+        if self._traces_left:
             self._batches.note_epoch_start(trainer)
 
     def on_train_batch_start(
@@ -92,22 +98,26 @@ class Guard(GradientCallback):
     ) -> None:
         if self._has_stepped:  # not sooner, as a step's verdict may come after its batch has ended
             self._batches.forget()
-        if self._traces_more or self.save_batches:
+        if self._traces_left or self.save_batches:
             self._batches.keep(trainer, batch, batch_idx, at_any_size=bool(self.save_batches))
 
     def judge(self, step: StepRecord) -> bool:
-        index = step.optimizer_index
-        if step.finite:
-            self._in_a_row[index] = 0
-            if math.isnan(step.loss or 0) and self._is_in_charge(step):
-                self._flag_nan_loss(step)
-            return False
-        if not self._is_in_charge(step):
-            return False
+        if not step.finite:
+            return self._is_in_charge(step) and self._judge_nonfinite(step)
+        self._in_a_row[step.optimizer_index] = 0
+        # This rank's own loss may lie on the device, so the mean is asked first.
+        if math.isnan(step.loss or 0) and math.isnan(step.own_loss or 0) and self._is_in_charge(step):
+            self._report(step, "nonfinite_loss", "Its gradients are finite, so the step was taken.")
+        return False
+
+    def _is_in_charge(self, step: StepRecord) -> bool:
+        return min(_guards_of(step), key=lambda guard: guard.kit_nonfinite_rank) is self
+
+    def _judge_nonfinite(self, step: StepRecord) -> bool:
         if step.is_scale_search:
             return True
-        count = self._in_a_row.get(index, 0) + 1
-        self._in_a_row[index] = count
+        count = self._in_a_row.get(step.optimizer_index, 0) + 1
+        self._in_a_row[step.optimizer_index] = count
         stops = self.policy == "raise" or count >= self.max_consecutive
         zeroes = self.policy == "zero" and step.scaler is None and not stops
         if self.policy == "raise":
@@ -118,37 +128,30 @@ class Guard(GradientCallback):
             action = "The bad entries were set to zero." if zeroes else "The step was skipped."
         bad = (~step.before.per_tensor[2.0].isfinite()).nonzero().flatten().tolist()
         names = [step.layout.names[slot] for slot in bad[:_PARAMETERS_RECORDED]]
-        self._flag(step, "nonfinite", action, FloatingPointError if stops else None, parameters=names)
+        self._report(step, "nonfinite", action, stops, parameters=names)
         return not zeroes
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
-        is_automatic = trainer.lightning_module.automatic_optimization
-        self._has_stepped = not compat.is_accumulating(trainer) if is_automatic else bool(steps_of_batch(trainer))
-        for guard in members_of(trainer, Guard):  # before any of them rolls back
-            if guard._waiting and (error := guard._deliver()):
-                raise error
+        self._has_stepped = bool(steps_of_batch(trainer))
+        if self._waiting:
+            self._deliver_waiting()
 
     def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         for report in self._waiting:  # an error has ended the batch
-            self.kit_report(trainer, report.kind, _message(report, None), **report.details)
+            self.kit_report(trainer, report.kind, report.text(None), **report.details)
         self._waiting = []
         self._batches = KeptBatches()
-        self._has_stepped = True
-        self._traces = 0
 
-    @property
-    def _traces_more(self) -> bool:
-        return self.locate and self._traces < _MOST_TRACES
+    # Incidents
 
-    def _is_in_charge(self, step: StepRecord) -> bool:
-        return min(_guards_of(step), key=lambda guard: guard.kit_nonfinite_rank) is self
-
-    def _is_private(self, step: StepRecord) -> bool:
-        """Whether other ranks may not make this step."""
-        return has_ranks(step.trainer) and not step.is_shared
-
-    def _rate_in_effect(self, step: StepRecord) -> float:
-        return step.learning_rate
+    def _report(self, step: StepRecord, kind: str, message: str, stops: bool = False, **details: Any) -> None:
+        """Raise an incident, and if it ``stops`` a FloatingPointError. All ranks that make the step must call it."""
+        report = _Report(step, kind, message, self._describe(step) | details, stops)
+        # A trace waits until the batch is over and its buffers are back. Every rank waits alike.
+        if report.is_nonfinite and not step.is_late and any(guard.locate for guard in _guards_of(step)):
+            self._waiting.append(report)
+        else:
+            step.error = self._deliver(report) or step.error
 
     def _describe(self, step: StepRecord) -> dict[str, Any]:
         """The details that every gradient incident has."""
@@ -170,82 +173,71 @@ class Guard(GradientCallback):
         details["layers"] = {step.layout.names[slot]: ratio for slot, ratio in top if ratio > 1}
         return {name: value for name, value in details.items() if value is not None}
 
-    def _flag_nan_loss(self, step: StepRecord) -> None:
-        """The step is taken, as it would be without us. Only the rank whose loss it was needs to know."""
-        if step.own_loss is not None and math.isnan(step.own_loss):
-            self._flag(step, "nonfinite_loss", "Its gradients are finite, so the step was taken.")
+    def _rate_in_effect(self, step: StepRecord) -> float:
+        return step.learning_rate
 
-    def _flag(
-        self, step: StepRecord, kind: str, message: str, stop: type[Exception] | None = None, **details: Any
-    ) -> None:
-        """Report this step, and then raise ``stop`` if given. All ranks that make the step must call it together."""
-        self._waiting.append(_Report(step, kind, message, self._describe(step) | details, stop))
-        # A second run waits until the batch is over and its buffers are back. Every rank waits alike.
-        may_trace = kind.startswith("nonfinite") and any(guard.locate for guard in _guards_of(step))
-        if step.is_late or not may_trace:
-            step.error = self._deliver() or step.error
-
-    def _deliver(self) -> Exception | None:
+    def _deliver_waiting(self) -> None:
         while self._waiting:
-            report = self._waiting.pop(0)
-            step = report.step
-            details = report.details
-            is_nonfinite = report.kind.startswith("nonfinite")
-            # Only one guard reports a non-finite step, so it does what any of them was asked for.
-            helpers = _guards_of(step) if is_nonfinite else [self]
-            tracer = next((guard for guard in helpers if guard._traces_more and is_nonfinite), None)
-            cause = None if tracer is None else tracer._trace(step.trainer)
-            rank = step.trainer.global_rank
-            is_local = report.kind == "nonfinite_loss" or self._is_private(step)
-            if has_ranks(step.trainer) and not is_local:
-                rank, details["loss"], cause = _rank_at_fault(step, cause)
-            message = _message(report, cause)
-            saver = next((guard for guard in helpers if guard.save_batches and not is_local), None)
-            if saver is not None and (path := saver._batches.save(step, saver.save_batches, rank)):
-                details["batch_path"] = path
-                message += f" The batch is saved in {path}."
-            if cause is not None:
-                details |= cause.details
-                message += f" {cause.advice}"
-            self.kit_report(step.trainer, report.kind, message, local=is_local, rank=rank, **details)
-            if report.stop is not None:
-                return report.stop(message)
-        return None
+            if error := self._deliver(self._waiting.pop(0)):
+                raise error
 
-    def _trace(self, trainer: pl.Trainer) -> Cause:
-        self._traces += 1
-        try:
-            return find_cause(trainer, self._batches)
-        except Exception as error:  # noqa: BLE001 - a search that fails must not end the run
-            return Cause(False, f"The search for the cause failed with {type(error).__name__}: {error}.")
+    def _deliver(self, report: _Report) -> FloatingPointError | None:
+        """Trace the step, find the rank at fault, save its batches, and raise the incident."""
+        step = report.step
+        details = report.details
+        # Only one guard reports a non-finite step, so it does what any of them was asked for.
+        guards = _guards_of(step) if report.is_nonfinite else [self]
+        cause = None
+        if report.is_nonfinite and (tracer := next((guard for guard in guards if guard._traces_left), None)):
+            tracer._traces_left -= 1
+            cause = find_cause(step.trainer, tracer._batches)
+        rank = step.trainer.global_rank
+        is_local = report.kind == "nonfinite_loss" or is_private(step)
+        if has_ranks(step.trainer) and not is_local:
+            rank, details["loss"], cause = _rank_at_fault(step, cause)
+        message = report.text(cause)
+        saver = next((guard for guard in guards if guard.save_batches and not is_local), None)
+        if saver is not None and (path := saver._batches.save(step, saver.save_batches, rank)):
+            details["batch_path"] = path
+            message += f" The batch is saved in {path}."
+        if cause is not None:
+            details |= cause.details
+            message += f" {cause.advice}"
+        self.kit_report(step.trainer, report.kind, message, local=is_local, rank=rank, **details)
+        return FloatingPointError(message) if report.stops else None
+
+    # Stored state
+
+    def kit_save_statistics(self) -> Any:
+        return {"in_a_row": dict(self._in_a_row)}
+
+    def kit_load_statistics(self, statistics: Any) -> None:
+        self._in_a_row = dict(statistics["in_a_row"])
+
+    def kit_save_state(self) -> dict[str, Any]:
+        return self.kit_save_statistics()
+
+    def kit_load_state(self, state: dict[str, Any]) -> None:
+        self.kit_load_statistics(state)
+
+
+def is_private(step: StepRecord) -> bool:
+    """Whether other ranks may not make this step."""
+    return has_ranks(step.trainer) and not step.is_shared
 
 
 def _guards_of(step: StepRecord) -> list[Guard]:
     return [guard for guard in members_of(step.trainer, Guard) if guard.kit_covers(step.optimizer_index)]
 
 
-def _message(report: _Report, cause: Cause | None) -> str:
-    """What happened, where, and what was done."""
-    prefix = report.step.message_prefix
-    if not report.kind.startswith("nonfinite"):
-        return prefix + report.message
-    is_found = cause is not None and cause.is_found
-    what = "The loss was NaN"
-    if report.kind == "nonfinite":
-        names = f" in {short_list(report.details['parameters'], 3)}" if report.stop or not is_found else ""
-        what = f"Non-finite gradients{names}"
-    why = "." if cause is None else f": {cause.text}" if is_found else f". {cause.text}"
-    return f"{prefix}{what}{why} {report.message}"
-
-
 def _rank_at_fault(step: StepRecord, cause: Cause | None) -> tuple[int, float | None, Cause | None]:
     """The rank that found a cause or has the worst loss, and what it saw. A collective, but only on a bad step."""
     seen = gather_objects((None if step.own_loss is None else float(step.own_loss), cause))
 
-    def badness(rank: int) -> tuple[bool, bool, float]:
+    def badness(rank: int) -> tuple[bool, float]:
         loss, found = seen[rank]
-        broken = loss is not None and not math.isfinite(loss)
-        return found is not None and found.is_found, broken, 0.0 if broken else -math.inf if loss is None else loss
+        height = -math.inf if loss is None else loss if math.isfinite(loss) else math.inf
+        return found is not None and found.is_found, height
 
     rank = max(range(len(seen)), key=badness)
     return rank, *seen[rank]

@@ -41,7 +41,7 @@ class Source(IntEnum):
 
 
 @dataclass(frozen=True)
-class Place:
+class CodePlace:
     """A ``file.py:LINE``, and the name of the innermost module."""
 
     line: str
@@ -54,7 +54,7 @@ class Origin:
 
     source: Source
     what: str
-    place: Place | None = None
+    place: CodePlace | None = None
 
 
 def nonfinite_kind(tensor: Any) -> str | None:
@@ -78,7 +78,7 @@ class OriginTracer(compat.TorchDispatchMode):
         super().__init__()
         self._module_names = {id(module): without_wrappers(name) for name, module in root.named_modules()}
         self._origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-        self._nodes: dict[int, tuple[str, Place | None]] = {}  # by number: the forward operation and its place
+        self._nodes: dict[int, tuple[str, CodePlace | None]] = {}  # by number: the forward operation and its place
         named = (*root.named_buffers(), *root.named_parameters())
         self._names = {each.untyped_storage(): (name, each) for name, each in named if is_readable(each)}
         for name, field in fields.items():
@@ -136,7 +136,7 @@ class OriginTracer(compat.TorchDispatchMode):
         ]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
-    def _locate(self, name: str) -> tuple[str, Place | None, bool]:
+    def _locate(self, name: str) -> tuple[str, CodePlace | None, bool]:
         """The operation as the user knows it, its place, and whether it belongs to a backward formula."""
         place = self._users_place(sys._getframe())
         running = compat.running_node_number()
@@ -147,7 +147,7 @@ class OriginTracer(compat.TorchDispatchMode):
         self._nodes.setdefault(compat.newest_node_number(), (f"{name}()", place))
         return f"{name}()", place, False
 
-    def _users_place(self, frame: FrameType | None) -> Place | None:
+    def _users_place(self, frame: FrameType | None) -> CodePlace | None:
         """The innermost line outside torch, and the user's own line if that lies in another library."""
         lines: list[str] = []
         module = None
@@ -162,7 +162,7 @@ class OriginTracer(compat.TorchDispatchMode):
                 if is_users:
                     break
             frame = frame.f_back
-        return Place(", called from ".join(lines), module) if lines else None
+        return CodePlace(", called from ".join(lines), module) if lines else None
 
 
 def _fills_with_infinity(name: str, inputs: list[Any]) -> bool:

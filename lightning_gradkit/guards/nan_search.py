@@ -3,19 +3,22 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.batch_size import sample_count
+from ..core.devices import set_generator_state
 from ..core.names import short_list
 from ..engine.collectives import has_ranks
 from ..engine.framework import pl
 from ..engine.gradient_callback import pass_of
 from ..engine.kept_state import CannotRepeat, state_kept, stopped_at
+from ..engine.patches import shadow
 from ..engine.second_run import second_run, step_losses
 from . import compat
 from .bad_batches import KeptBatch, KeptBatches, fields_of, take_rows
@@ -38,54 +41,57 @@ class Cause:
 
 def find_cause(trainer: pl.Trainer, batches: KeptBatches) -> Cause:
     """It makes no collective, and changes nothing."""
-    deadline = time.monotonic() + _MOST_SECONDS
+    try:
+        return _search(trainer, batches, time.monotonic() + _MOST_SECONDS)
+    except Exception as error:  # noqa: BLE001 - a search that fails must not end the run
+        return Cause(False, f"The search for the cause failed with {type(error).__name__}: {error}.")
+
+
+def _search(trainer: pl.Trainer, batches: KeptBatches, deadline: float) -> Cause:
     # A batch without tokens may well give NaN, but none of that has reached the gradients.
     suspects = [kept for kept in batches.kept if kept.batch_idx not in pass_of(trainer).weightless_batches]
     try:
         for kept in suspects:
-            with state_kept(trainer, kept.batch):  # a dataset may hand out this very object again
-                origin = _trace_once(trainer, kept, kept.batch, deadline)
-            if origin is not None:
+            if (origin := _trace_once(trainer, kept, deadline)) is not None:
                 return _explain(trainer, batches, kept, origin, deadline)
     except CannotRepeat as reason:
         limit = f"Only the batch was checked, because the step cannot be run again: {str(reason).rstrip('.')}."
-        return _check_batches_alone(trainer, batches, suspects, limit)
+        if (found := _first_bad_field(suspects)) is None:
+            return Cause(False, f"{limit} It is finite.")
+        cause = _explain(trainer, batches, *found, deadline)
+        return replace(cause, text=f"{cause.text} {limit}")
     if batches.dropped:
         text = f"{batches.dropped} of the step's batches were too large to keep, and the others are fine."
         return Cause(False, text, "Use NonFiniteGuard(save_batches=True), which keeps up to 100 MiB.")
     return Cause(False, "A second run of the step, without hooks on the parameters, gave finite gradients.")
 
 
-def _trace_once(trainer: pl.Trainer, kept: KeptBatch, batch: Any, deadline: float) -> Origin | None:
+def _trace_once(trainer: pl.Trainer, kept: KeptBatch, deadline: float, rows: list[int] | None = None) -> Origin | None:
     """The origin of the gradients, and not of the first non-finite value, which the step may have dealt with."""
     if time.monotonic() > deadline:
         raise CannotRepeat("it takes too long")
     module = trainer.lightning_module
-    tracer = OriginTracer(module, fields_of(batch))
-    now = trainer.global_step
-    with second_run(trainer, watch=tracer), torch.enable_grad(), stopped_at(deadline):
-        kept.set_random_state(trainer)
-        compat.set_global_step(trainer, kept.global_step)  # a loss may start at a certain step
-        try:
+    with state_kept(trainer, kept.batch):  # a dataset may hand out this very object again
+        batch = kept.batch if rows is None else take_rows(kept.batch, rows)
+        tracer = OriginTracer(module, fields_of(batch))
+        with second_run(trainer, watch=tracer), torch.enable_grad(), ExitStack() as undo, stopped_at(deadline):
+            shadow(undo, compat.step_counter(trainer), "completed", kept.global_step)  # a loss may start at some step
+            torch.set_rng_state(kept.host_state)
+            set_generator_state(trainer.strategy.root_device, kept.device_state)
             losses = step_losses(trainer, batch, kept.batch_idx, backward=True)
-        finally:
-            compat.set_global_step(trainer, now)
-        results = [*(parameter.grad for parameter in module.parameters()), *(loss.detach() for loss in losses)]
-    origin = next(filter(None, map(tracer.origin_of, results)), None)
+            results = [*(parameter.grad for parameter in module.parameters()), *(loss.detach() for loss in losses)]
+        origin = next(filter(None, map(tracer.origin_of, results)), None)
     if origin is not None and origin.source is Source.FIELD and tracer.changes_field:
         return replace(origin, what=f"{origin.what}, perhaps because the step changes it in place")
     return origin
 
 
-def _check_batches_alone(trainer: pl.Trainer, batches: KeptBatches, suspects: list[KeptBatch], limit: str) -> Cause:
-    for wanted in ("NaN", "inf", "-inf"):
-        for kept in suspects:
-            for name, values in fields_of(kept.batch).items():
-                if nonfinite_kind(values) == wanted:
-                    cause = _explain(trainer, batches, kept, Origin(Source.FIELD, f"{name} holds {wanted}"), 0.0)
-                    cause.text += f" {limit}"
-                    return cause
-    return Cause(False, f"{limit} It is finite.")
+def _first_bad_field(suspects: list[KeptBatch]) -> tuple[KeptBatch, Origin] | None:
+    for wanted, kept in product(("NaN", "inf", "-inf"), suspects):
+        for name, values in fields_of(kept.batch).items():
+            if nonfinite_kind(values) == wanted:
+                return kept, Origin(Source.FIELD, f"{name} holds {wanted}")
+    return None
 
 
 def _explain(trainer: pl.Trainer, batches: KeptBatches, kept: KeptBatch, origin: Origin, deadline: float) -> Cause:
@@ -115,7 +121,7 @@ def _explain(trainer: pl.Trainer, batches: KeptBatches, kept: KeptBatch, origin:
 
 
 def _listed(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {short_list(list(map(str, numbers)))}"
+    return f"{noun}{'s' * (len(numbers) > 1)} {short_list(numbers)}"
 
 
 def _guilty_rows(trainer: pl.Trainer, kept: KeptBatch, origin: Origin, deadline: float) -> list[int]:
@@ -129,8 +135,7 @@ def _guilty_rows(trainer: pl.Trainer, kept: KeptBatch, origin: Origin, deadline:
             return rows
 
     def gives_it(rows: list[int]) -> bool:
-        with state_kept(trainer, kept.batch):
-            found = _trace_once(trainer, kept, take_rows(kept.batch, rows, size), deadline)
+        found = _trace_once(trainer, kept, deadline, rows)
         return found is not None and (found.source, found.place) == (origin.source, origin.place)
 
     def is_bad(rows: list[int]) -> bool:

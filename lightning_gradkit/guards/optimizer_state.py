@@ -1,6 +1,7 @@
 """All that an optimizer has learnt, also inside the optimizers that it wraps."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 from numbers import Number
 from typing import Any
 
@@ -13,24 +14,21 @@ from ..core.optimizers import parameters_of
 # Schedulers own these, and go on counting. The other entries of a group may be an optimizer's running state.
 _SCHEDULED = ("params", "lr", "initial_lr", "max_lr", "min_lr", "betas", "momentum", "weight_decay")
 # Attributes that are saved in another way, or belong to torch, a scheduler or the loss scaler.
-_NOT_STATE = ("state", "param_groups", "defaults", "param_groups_master", "_step_count", "_opt_called")
-_NOT_STATE += ("_warned_capturable_if_run_uncaptured", "grad_scale", "found_inf")  # type: ignore[assignment]
+_NOT_STATE = {"state", "param_groups", "defaults", "param_groups_master", "_step_count", "_opt_called"}
+_NOT_STATE |= {"_warned_capturable_if_run_uncaptured", "grad_scale", "found_inf"}
 
 
 class OptimizerStates:
+    """``outer`` are the Trainer's optimizers, and ``all`` has those inside them too."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.outer = list(optimizers)
         self.all = list(optimizers)
         for optimizer in self.all:  # grows as it is walked
-            for value in vars(optimizer).values():
-                for each in _items(value):
-                    if _is_optimizer(each) and not any(each is known for known in self.all):
-                        self.all.append(each)
-
-    @property
-    def are_sharded(self) -> bool:
-        """As in ZeroRedundancyOptimizer."""
-        return any(hasattr(optimizer, "consolidate_state_dict") for optimizer in self.all)
+            for each in _wrapped_by(optimizer):
+                if not any(each is known for known in self.all):
+                    self.all.append(each)
+        self.are_sharded = any(hasattr(each, "consolidate_state_dict") for each in self.all)  # as torch's ZeRO is
 
     def out_of_reach(self) -> list[str]:
         """The attributes whose objects hold tensors in a way that a snapshot cannot follow."""
@@ -60,14 +58,13 @@ class OptimizerStates:
         return state
 
     def restore(self, saved: dict[str, Any]) -> None:
-        for optimizer, table, state in zip(self.all, self._tables(), saved["state"], strict=False):
+        parts = saved["state"], saved["groups"], saved.get("attributes", repeat({}))  # old snapshots have none
+        for optimizer, table, state, groups, attributes in zip(self.all, self._tables(), *parts, strict=False):
             restore(_with_tensor_keys(state, optimizer), table)
-        for optimizer, groups in zip(self.all, saved["groups"], strict=False):
             for group, entries in zip(optimizer.param_groups, groups, strict=False):  # one may have been added
                 group.update({key: restore(value, group.get(key)) for key, value in entries.items()})
-        for optimizer, attributes in zip(self.all, saved.get("attributes", ()), strict=False):
-            own = vars(optimizer)
-            own.update({k: restore(_with_tensor_keys(v, optimizer), own.get(k)) for k, v in attributes.items()})
+            for name, value in attributes.items():
+                vars(optimizer)[name] = restore(_with_tensor_keys(value, optimizer), vars(optimizer).get(name))
         for optimizer in self.outer:
             optimizer.zero_grad()
 
@@ -75,8 +72,9 @@ class OptimizerStates:
         """What the state has, or will probably have."""
         total = 0
         for optimizer, table in zip(self.all, self._tables(), strict=True):
-            is_innermost = not any(_is_optimizer(each) for value in vars(optimizer).values() for each in _items(value))
-            moments = bool(optimizer.defaults["momentum"]) if isinstance(optimizer, SGD) else 2 * is_innermost
+            moments = 0 if _wrapped_by(optimizer) else 2
+            if isinstance(optimizer, SGD):
+                moments = bool(optimizer.defaults["momentum"])
             for parameter in (p for p in parameters_of(optimizer) if p.requires_grad):
                 widening = 2 if has_masters and parameter.element_size() == 2 else 1
                 known = [value for value in table.get(parameter, {}).values() if isinstance(value, Tensor)]
@@ -97,6 +95,10 @@ def _items(value: Any) -> Sequence[Any]:
 def _is_optimizer(value: Any) -> bool:
     """Not every wrapper inherits from torch's class."""
     return not isinstance(value, type) and hasattr(value, "param_groups") and hasattr(value, "step")
+
+
+def _wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    return [each for value in vars(optimizer).values() for each in _items(value) if _is_optimizer(each)]
 
 
 def _is_state(name: str, value: Any, parameters: Mapping[int, Any]) -> bool:

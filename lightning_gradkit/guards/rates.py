@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -17,19 +16,11 @@ from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback
 from ..engine.patches import wrap
 
-
-def _configured_rates(optimizer: Optimizer) -> list[float]:
-    """By group, the rate that the user chose as the schedule's top. 0 where that is not known."""
-    rates = []
-    for group in optimizer.param_groups:
-        rate = group.get("max_lr") or group.get("initial_lr") or optimizer.defaults.get("lr") or 0.0
-        is_moved_in_place = isinstance(rate, Tensor) and rate is group.get("lr")
-        rates.append(0.0 if is_moved_in_place else rate)
-    return read_scalars(rates)
+_JUMP = 1.5  # times the configured rate, and the one that has worked
 
 
 @dataclass
-class RateLimit:
+class _RateLimit:
     """One optimizer's limit: a lasting ceiling for each group.
 
     The schedule is scaled so that its top meets the ceiling, and so keeps its warm-up and its decay. Whatever
@@ -58,100 +49,104 @@ class RateLimit:
             min(new or math.inf, _at(self.ceilings, place, math.inf)) for place, new in enumerate(ceilings)
         ]
 
-    def lower_to(self, rates: Sequence[float], scheduled: Sequence[float]) -> None:
-        """Set the ceilings that turn ``scheduled`` into ``rates``."""
-        self.note(scheduled)
-        triples = zip(rates, scheduled, self.tops, strict=True)
-        self.cap([rate * max(1.0, top / now) if now else 0.0 for rate, now, top in triples])
-
-
-class RateLimiter:
-    """A callback's limits, by optimizer. Where several callbacks have one, the lowest ceiling holds."""
-
-    def __init__(self) -> None:
-        self.limits: dict[int, RateLimit] = {}
-        self._steps: dict[int, _LoweredStep] = {}
-
-    def limit(self, trainer: pl.Trainer, index: int) -> RateLimit:
-        if index not in self.limits:
-            self.limits[index] = RateLimit(configured=_configured_rates(trainer.optimizers[index]))
-        return self.limits[index]
-
-    def is_on(self, index: int) -> bool:
-        return index in self.limits and bool(self.limits[index].ceilings)
-
-    def attach(self, trainer: pl.Trainer, undo: ExitStack, expected: Sequence[int] = ()) -> None:
-        """Call it before each batch. An optimizer is patched once for all callbacks, when it has a limit.
-
-        The ``expected`` ones may get theirs inside this batch's step.
-        """
-        for index, optimizer in enumerate(trainer.optimizers):
-            if (self.is_on(index) or index in expected) and self._step_of(trainer, index) is None:
-                self._steps[index] = _LoweredStep(optimizer, partial(self.rates_in_effect, trainer, index))
-                # Not torch's step hooks, which never fire for wrappers such as Lookahead.
-                wrap(undo, optimizer, "step", self._steps[index])
-                undo.callback(self._steps.pop, index, None)
-
-    def _step_of(self, trainer: pl.Trainer, index: int) -> "_LoweredStep | None":
-        steps = (limiter._steps.get(index) for limiter in (self, *_limiters(trainer)))
-        return next((step for step in steps if step and step.optimizer is trainer.optimizers[index]), None)
-
-    def scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
-        """None unless this limiter's patch has the rate lowered at this moment."""
-        return self._steps[index].scheduled_rate(group) if index in self._steps else None
-
-    def scheduled_rates(self, trainer: pl.Trainer, index: int) -> list[float]:
-        step = self._step_of(trainer, index)
-        groups = trainer.optimizers[index].param_groups
-        return read_scalars([(step and step.scheduled_rate(group)) or group.get("lr") or 0.0 for group in groups])
-
-    def rates_in_effect(self, trainer: pl.Trainer, index: int) -> list[float]:
-        """By group, under the ceilings of all callbacks."""
-        rates = self.scheduled_rates(trainer, index)
-        limits = _limits(trainer, index)
-        return [min([rate, *(each.rate_in_effect(place, rate) for each in limits)]) for place, rate in enumerate(rates)]
-
-    def lower_for_good(self, trainer: pl.Trainer, index: int, factor: float) -> None:
-        rates = [factor * rate for rate in self.rates_in_effect(trainer, index)]
-        self.limit(trainer, index).lower_to(rates, self.scheduled_rates(trainer, index))
-
-    def scale(self, trainer: pl.Trainer, index: int) -> float:
-        """The factor that this callback alone puts on the schedule, for the group that is lowered most."""
-        if not self.is_on(index):
-            return 1.0
-        limit = self.limits[index]
-        scheduled = self.scheduled_rates(trainer, index)
-        limit.note(scheduled)
-        shares = [limit.rate_in_effect(place, rate) / rate for place, rate in enumerate(scheduled) if rate]
-        return min(shares, default=1.0)
-
-    def state_dict(self) -> dict[int, Any]:
-        return {index: asdict(limit) for index, limit in self.limits.items()}
-
-    def load_state_dict(self, state: dict[int, Any]) -> None:
-        self.limits = {index: RateLimit(**limit) for index, limit in state.items()}
-
-
-class LowersRates(GradientCallback):
-    """A callback with limits of its own."""
-
-    _rate_limiter: RateLimiter
-
-    def kit_scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
-        return self._rate_limiter.scheduled_rate(index, group)
-
-
-def _limiters(trainer: pl.Trainer) -> list[RateLimiter]:
-    return [member._rate_limiter for member in members_of(trainer, LowersRates)]
-
-
-def _limits(trainer: pl.Trainer, index: int) -> list[RateLimit]:
-    return [limiter.limits[index] for limiter in _limiters(trainer) if limiter.is_on(index)]
-
 
 def _at(values: Sequence[float], place: int, default: float) -> float:
     """A group may have been added since."""
     return values[place] if place < len(values) else default
+
+
+class LowersRates(GradientCallback):
+    """A callback with limits on the rates. Where several have one for an optimizer, the lowest ceiling holds."""
+
+    def kit_reset(self) -> None:
+        self._limits: dict[int, _RateLimit] = {}  # by optimizer
+        self._patches: dict[int, _LoweredStep] = {}
+
+    def kit_scheduled_rate(self, index: int, group: dict[str, Any]) -> Any:
+        return self._patches[index].scheduled_rate(group) if index in self._patches else None
+
+    def _patch_optimizers(self, trainer: pl.Trainer, expected: Sequence[int] = ()) -> None:
+        """Before each batch: those with a limit, and those ``expected`` to get one in it. Once for all callbacks."""
+        for index, optimizer in enumerate(trainer.optimizers):
+            if (self._has_limit(index) or index in expected) and _patch_of(trainer, index) is None:
+                self._patches[index] = _LoweredStep(optimizer, partial(rates_in_effect, trainer, index))
+                # Not torch's step hooks, which never fire for wrappers such as Lookahead.
+                wrap(self.kit_undo, optimizer, "step", self._patches[index])
+                self.kit_undo.callback(self._patches.pop, index, None)
+
+    def _has_limit(self, index: int) -> bool:
+        return index in self._limits and bool(self._limits[index].ceilings)
+
+    def _limit(self, trainer: pl.Trainer, index: int) -> _RateLimit:
+        if index not in self._limits:
+            self._limits[index] = _RateLimit(configured=_configured_rates(trainer.optimizers[index]))
+        return self._limits[index]
+
+    def _cut_off_jump(self, trainer: pl.Trainer, index: int, worked: Sequence[float]) -> bool:
+        """Hold a rate that has jumped at the highest that was configured or has worked. Returns whether one has."""
+        limit = self._limit(trainer, index)
+        highest = [max(top, _at(worked, place, top)) for place, top in enumerate(limit.configured)]
+        rates = rates_in_effect(trainer, index)
+        has_jumped = any(0 < _JUMP * top < rate for rate, top in zip(rates, highest, strict=False))
+        if has_jumped:
+            limit.cap(highest)
+        return has_jumped
+
+    def _lower_for_good(self, trainer: pl.Trainer, index: int, factor: float) -> None:
+        """Set the ceilings that multiply the rates in effect by ``factor``."""
+        rates = rates_in_effect(trainer, index)
+        scheduled = scheduled_rates(trainer, index)
+        limit = self._limit(trainer, index)
+        limit.note(scheduled)
+        triples = zip(rates, scheduled, limit.tops, strict=True)
+        limit.cap([factor * rate * max(1.0, top / now) if now else 0.0 for rate, now, top in triples])
+
+    def _ceiling(self, indices: Sequence[int]) -> float:
+        return max(max(self._limits[index].ceilings) for index in indices)
+
+    def _rate_scale(self, trainer: pl.Trainer, indices: Sequence[int]) -> float:
+        """The factor that this callback alone puts on these optimizers' schedules, for the group lowered most."""
+        shares = []
+        for index in filter(self._has_limit, indices):
+            limit = self._limits[index]
+            scheduled = scheduled_rates(trainer, index)
+            limit.note(scheduled)
+            shares += [limit.rate_in_effect(place, rate) / rate for place, rate in enumerate(scheduled) if rate]
+        return min(shares, default=1.0)
+
+    def _save_limits(self) -> dict[int, Any]:
+        return {index: asdict(limit) for index, limit in self._limits.items()}
+
+    def _load_limits(self, state: dict[int, Any]) -> None:
+        self._limits = {index: _RateLimit(**limit) for index, limit in state.items()}
+
+
+def _configured_rates(optimizer: Optimizer) -> list[float]:
+    """By group, the rate that the user chose as the schedule's top. 0 where that is not known."""
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("max_lr") or group.get("initial_lr") or optimizer.defaults.get("lr") or 0.0
+        is_moved_in_place = isinstance(rate, Tensor) and rate is group.get("lr")
+        rates.append(0.0 if is_moved_in_place else rate)
+    return read_scalars(rates)
+
+
+def scheduled_rates(trainer: pl.Trainer, index: int) -> list[float]:
+    patch = _patch_of(trainer, index)
+    groups = trainer.optimizers[index].param_groups
+    return read_scalars([(patch and patch.scheduled_rate(group)) or group.get("lr") or 0.0 for group in groups])
+
+
+def rates_in_effect(trainer: pl.Trainer, index: int) -> list[float]:
+    """By group, under the ceilings of all callbacks."""
+    rates = scheduled_rates(trainer, index)
+    limits = [member._limits[index] for member in members_of(trainer, LowersRates) if member._has_limit(index)]
+    return [min([rate, *(each.rate_in_effect(place, rate) for each in limits)]) for place, rate in enumerate(rates)]
+
+
+def _patch_of(trainer: pl.Trainer, index: int) -> "_LoweredStep | None":
+    patches = (member._patches.get(index) for member in members_of(trainer, LowersRates))
+    return next((patch for patch in patches if patch and patch.optimizer is trainer.optimizers[index]), None)
 
 
 class _LoweredStep:
@@ -174,11 +169,11 @@ class _LoweredStep:
         try:
             return step(*args, **kwargs)
         finally:
-            self._raise()
+            self._put_back()
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         """The closure runs hooks in which users read and set the rates."""
-        self._raise()
+        self._put_back()
         loss = closure()
         self._lower()
         return loss
@@ -189,6 +184,6 @@ class _LoweredStep:
                 self._lowered.append((group, rate.clone() if isinstance(rate, Tensor) else rate))
                 set_rate(group, lowered)
 
-    def _raise(self) -> None:
+    def _put_back(self) -> None:
         while self._lowered:
             set_rate(*self._lowered.pop())

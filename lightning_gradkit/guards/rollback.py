@@ -1,4 +1,7 @@
-"""Returning to good weights when the current ones are lastingly worse."""
+"""Returning to good weights when the current ones are lastingly worse.
+
+The methods stand in the order of a batch: compare before the step, watch before the update, go back after the batch.
+"""
 
 import math
 import os
@@ -16,7 +19,7 @@ from ..core.warning import warn
 from ..engine import checkpoint_files, compat
 from ..engine.callback import Metrics
 from ..engine.collectives import gather_numbers, value_of_rank
-from ..engine.compat import is_sharded
+from ..engine.coordinator import members_of
 from ..engine.framework import pl
 from ..engine.kept_state import CannotRepeat, signals_held
 from ..engine.run_directory import run_directory
@@ -25,39 +28,30 @@ from ..engine.step import StepRecord
 from ..legacy import recovery_state
 from ..storage.paths import checked_dirpath, join
 from .damage_rule import WINDOW, DamageRule, RuleSettings
-from .guard import Guard
-from .rates import LowersRates, RateLimiter
+from .guard import Guard, is_private
+from .rates import LowersRates, rates_in_effect
 from .snapshot import Snapshot, TrainingState
 
 _STORED_BYTES = 2**20  # up to here every checkpoint holds the snapshot
 _ACCEPT_AFTER = 8  # times patience
 _RETRY_WITHIN = 10  # times recovery_steps
-_JUMP = 1.5  # times the configured rate, and the snapshot's
 _BLOWN_UP = 100.0  # times the snapshot's loss, and the first; a healthy adversarial loss rose thirteenfold
 
 
 @dataclass
-class _Progress:
-    """What a checkpoint holds beside the rule, the rates and the snapshot.
+class _RollbackProgress:
+    """What a checkpoint holds beside the rule, the limits on the rates and the snapshot."""
 
-    Attributes:
-        retries: The rollbacks in a row that each came soon after the one before.
-        latest_losses: By optimizer. The rule sees their sum.
-        damage: The current loss and the snapshot's, from the third win until the end of that step.
-        has_told_trial: Since the latest good window or rollback.
-        only_gradients_failed: The latest loss was finite, and its gradients were not.
-    """
-
-    count: int = 0
-    retries: int = 0
-    last_step: int = 0
-    last_to_step: int = -1
-    scales: list[float] = field(default_factory=lambda: [0.0, 0])  # the sum and count since the last row
-    latest_losses: dict[int, float] = field(default_factory=dict)
-    damage: list[float] | None = None
-    has_told_trial: bool = False
-    begins_step: bool = True
-    only_gradients_failed: bool = False
+    count: int = 0  # of rollbacks
+    retries: int = 0  # the rollbacks in a row that each came soon after the one before
+    last_step: int = 0  # at which the latest rollback was made
+    last_to_step: int = -1  # and to which it went
+    scales: list[float] = field(default_factory=lambda: [0.0, 0])  # of the rate: the sum and count since the last row
+    latest_losses: dict[int, float] = field(default_factory=dict)  # by optimizer; the rule sees their sum
+    damage: list[float] | None = None  # the current loss and the snapshot's, once this step is to end in a rollback
+    has_told_trial: bool = False  # since the latest good window or rollback
+    begins_step: bool = True  # the coming batch is the first of an accumulation
+    only_gradients_failed: bool = False  # the latest loss was finite, and its gradients were not
 
 
 class Rollback(Guard, LowersRates):
@@ -115,15 +109,13 @@ class Rollback(Guard, LowersRates):
         self.patience = arguments.integer("patience", patience, at_least=2, at_most=10_000)
         self._state: TrainingState | None = None  # during a fit
         self._step: StepRecord | None = None  # this batch's first
-        self._is_trial_new = False
+        self._must_tell_trial = False  # at the end of this batch
         self._needs_gradients = False  # to compute the loss
-        self.kit_reset()
 
     def kit_reset(self) -> None:
         super().kit_reset()
-        self._rate_limiter = RateLimiter()
         self._rule = DamageRule()
-        self._progress = _Progress()
+        self._progress = _RollbackProgress()
         self._snapshot: Snapshot | None = None
         self._is_resumed = False
         self._has_warned = False
@@ -137,42 +129,47 @@ class Rollback(Guard, LowersRates):
         return list(filter(self.kit_covers, range(len(trainer.optimizers))))
 
     def _rate_in_effect(self, step: StepRecord) -> float:
-        return max(max(self._rate_limiter.rates_in_effect(step.trainer, index)) for index in step.optimizer_indices)
+        return max(max(rates_in_effect(step.trainer, index)) for index in step.optimizer_indices)
+
+    # Before the step: if the rule asks for it, run the batch with the current weights and with the snapshot's
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        self._rate_limiter.attach(trainer, self.kit_undo)
+        self._patch_optimizers(trainer)
         self._step = None
         if self._state is None and not any(map(is_lazy, [*pl_module.parameters(), *pl_module.buffers()])):
-            self._open(trainer)
+            self._start_fit(trainer)
         if self._state is None or not self._progress.begins_step:
             return
         if self._snapshot is None or self._rule.looks_next(self._settings):
             self._state.note_buffers()
         if self._snapshot is not None and self._rule.wants_comparison:
-            self._compare(self._state, self._snapshot, batch, batch_idx)
+            losses = self._both_losses(self._state, self._snapshot, batch, batch_idx)
+            self._must_tell_trial = not self._progress.has_told_trial
+            if self._rule.compare(*losses):
+                self._progress.damage = losses
 
-    def _open(self, trainer: pl.Trainer) -> None:
+    def _start_fit(self, trainer: pl.Trainer) -> None:
         self._state = TrainingState(trainer, [trainer.optimizers[i] for i in self._covered(trainer)], self.exclude)
         self._state.check_at_start()
         if not self._is_resumed:  # between two fits, the user may have changed the weights on purpose
             self._rule = DamageRule()
-            self._progress.damage = None
             self._progress.begins_step = True
-        if not (self._is_resumed and self._state.is_whole and self._snapshot and self._state.follow(self._snapshot)):
+        if not (self._is_resumed and self._snapshot is not None and self._state.adopt(self._snapshot)):
             self._snapshot = None
+            self._progress.damage = None  # there is nothing to go back to
 
-    def _compare(self, state: TrainingState, snapshot: Snapshot, batch: Any, batch_idx: int) -> None:
-        """A collective. Both runs get the random numbers that the real step is about to get."""
+    def _both_losses(self, state: TrainingState, snapshot: Snapshot, batch: Any, batch_idx: int) -> list[float]:
+        """A collective: the current weights' loss and the snapshot's, as means over the ranks that could run."""
         if snapshot.is_stand_in:
             self._warn_once(
                 "Rollback compares with a snapshot that the checkpoint did not hold. The weights that the run resumed "
                 "with stand in for it, so the resume is not exact from here. If the loss stays high, resume from an "
                 "earlier checkpoint."
             )
-        own = [0.0, 0.0, 0.0]
+        own = [0.0, 0.0, 0.0]  # whether this rank could run, and its two losses
         try:
             current = self._loss(state.trainer, batch, batch_idx)
             with signals_held(), state.showing(snapshot, everything=self._rule.is_in_nonfinite_streak):
@@ -183,13 +180,11 @@ class Rollback(Guard, LowersRates):
                 "back only from weights that hold NaN or inf."
             )
         ranks, *sums = map(sum, zip(*gather_numbers(state.trainer, own), strict=True))
-        losses = [total / (ranks or 1) if math.isfinite(total) else math.inf for total in sums]
-        self._is_trial_new = not self._progress.has_told_trial
-        if self._rule.compare(*losses):
-            self._progress.damage = losses
+        return [total / (ranks or 1) if math.isfinite(total) else math.inf for total in sums]
 
     def _loss(self, trainer: pl.Trainer, batch: Any, batch_idx: int) -> float:
-        backward = self._progress.only_gradients_failed and not is_sharded(trainer)
+        """With the random numbers that the real step is about to get. Infinite if its gradients fail again."""
+        backward = self._progress.only_gradients_failed and not compat.is_sharded(trainer)
         try:
             with second_run(trainer, on_all_ranks=True), torch.set_grad_enabled(backward or self._needs_gradients):
                 losses = step_losses(trainer, batch, batch_idx, backward=backward)
@@ -197,7 +192,7 @@ class Rollback(Guard, LowersRates):
                 is_finite = all(gradient.sum().isfinite() for gradient in gradients)
                 return sum(compat.plain_scalar(loss).item() for loss in losses) if is_finite else math.inf
         except CannotRepeat:
-            if self._needs_gradients or is_sharded(trainer):
+            if self._needs_gradients or compat.is_sharded(trainer):
                 raise
             self._needs_gradients = True  # a step may differentiate its own output
             return self._loss(trainer, batch, batch_idx)
@@ -207,11 +202,13 @@ class Rollback(Guard, LowersRates):
             self._has_warned = True
             warn(message)
 
+    # Before the update: give the rule the loss, and take a snapshot after a good window
+
     def observe(self, step: StepRecord) -> None:
         progress = self._progress
-        scale = min(self._rate_limiter.scale(step.trainer, index) for index in step.optimizer_indices)
-        progress.scales = [progress.scales[0] + scale, progress.scales[1] + 1]
-        if self._state is None or step.loss is None or self._is_private(step):
+        progress.scales[0] += self._rate_scale(step.trainer, step.optimizer_indices)
+        progress.scales[1] += 1
+        if self._state is None or step.loss is None or is_private(step):
             return
         is_broken = not (step.finite or step.is_scale_search)
         progress.only_gradients_failed = is_broken and math.isfinite(step.loss)
@@ -219,56 +216,60 @@ class Rollback(Guard, LowersRates):
         progress.latest_losses[step.optimizer_index] = step.loss if is_finite else math.inf
         if self._snapshot is not None:
             self._state.add_thawed(self._snapshot)
-        if self._step is None:
-            self._step = step
-            self._watch(self._state, sum(progress.latest_losses.values()))
-            # An optimizer that rests must not keep the sum infinite.
-            progress.latest_losses = {index: loss for index, loss in progress.latest_losses.items() if loss < math.inf}
-
-    def _watch(self, state: TrainingState, loss: float) -> None:
-        rule = self._rule
-        snapshot = self._snapshot
-        is_stand_in = snapshot is None and rule.steps > 0
-        is_good = rule.add(loss, self._settings)
-        if not (snapshot is None or rule.steps_since_look == 0 or rule.is_in_nonfinite_streak):
+        if self._step is not None:  # the rule sees one loss a batch
             return
-        nonfinite = state.count_nonfinite()
-        now = compat.logger_step(state.trainer)
-        if snapshot is not None and nonfinite > snapshot.nonfinite:
-            self._progress.damage = self._progress.damage or [math.inf, math.nan]  # that needs no comparison
+        self._step = step
+        is_good = self._rule.add(sum(progress.latest_losses.values()), self._settings)
+        # An optimizer that rests must not keep the sum infinite.
+        progress.latest_losses = {index: loss for index, loss in progress.latest_losses.items() if loss < math.inf}
         if is_good:
-            self._progress.has_told_trial = False
-        is_due = snapshot is None or (is_good and self._is_old(snapshot, now))
-        if is_due and self._progress.damage is None:
-            rates = {i: self._rate_limiter.rates_in_effect(state.trainer, i) for i in self._covered(state.trainer)}
-            self._snapshot = Snapshot(now, rates, nonfinite, is_stand_in and not is_good)
-            state.fill(self._snapshot, snapshot)
+            progress.has_told_trial = False
+        if self._snapshot is None or self._rule.steps_since_look == 0 or self._rule.is_in_nonfinite_streak:
+            self._look_at_weights(self._state, is_good)
 
-    def _is_old(self, snapshot: Snapshot, now: int) -> bool:
+    def _look_at_weights(self, state: TrainingState, is_good: bool) -> None:
+        """New NaN or inf in them is damage, without a comparison. Otherwise they may become the snapshot."""
+        old = self._snapshot
+        nonfinite = state.count_nonfinite()
+        if old is not None and nonfinite > old.nonfinite and self._progress.damage is None:
+            self._progress.damage = [math.inf, math.nan]
+        now = compat.logger_step(state.trainer)
+        is_due = old is None or (is_good and self._may_replace(old, now))
+        if is_due and self._progress.damage is None:
+            rates = {index: rates_in_effect(state.trainer, index) for index in self._covered(state.trainer)}
+            is_stand_in = old is None and self._rule.steps > 1 and not is_good
+            self._snapshot = Snapshot(now, rates, nonfinite, is_stand_in)
+            state.fill(self._snapshot, old)
+
+    def _may_replace(self, snapshot: Snapshot, now: int) -> bool:
         is_makeshift = snapshot.is_stand_in or self._rule.steps <= WINDOW
         return is_makeshift or self.every_n_steps is None or now - snapshot.step >= self.every_n_steps
 
+    # After the batch: put a snapshot that has won back, and lower the rate or give up
+
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().kit_after_batch(trainer, outputs, batch, batch_idx)
+        for guard in members_of(trainer, Guard):  # a trace needs the weights that gave the NaN
+            guard._deliver_waiting()
         progress = self._progress
-        progress.begins_step = self._has_stepped
-        if self._step is None:
+        is_automatic = trainer.lightning_module.automatic_optimization
+        progress.begins_step = not compat.is_accumulating(trainer) if is_automatic else self._has_stepped
+        if self._step is None or self._state is None or self._snapshot is None:
             return
-        if self._is_trial_new:
-            self._is_trial_new = False
+        if self._must_tell_trial:
+            self._must_tell_trial = False
             progress.has_told_trial = True
             message = "The loss is high, so this batch was also run with earlier weights, which changes nothing."
-            self._flag(self._step, "trial", message, quiet=True)
+            self._report(self._step, "trial", message, quiet=True)
         if progress.damage is not None:
             current, earlier = progress.damage
             progress.damage = None
-            self._go_back(self._step, current, earlier)
+            self._go_back(self._step, self._state, self._snapshot, current, earlier)
 
-    def _go_back(self, step: StepRecord, current: float, earlier: float) -> None:
-        assert self._state is not None
-        assert self._snapshot is not None
+    def _go_back(
+        self, step: StepRecord, state: TrainingState, snapshot: Snapshot, current: float, earlier: float
+    ) -> None:
         progress = self._progress
-        to_step = self._snapshot.step
         now = compat.logger_step(step.trainer)
         is_soon = now - progress.last_step < _RETRY_WITHIN * self.recovery_steps
         retries = progress.retries + 1 if is_soon else 1
@@ -278,51 +279,40 @@ class Rollback(Guard, LowersRates):
             self._rule = DamageRule()
             self._snapshot = None
             return
-        is_stuck = retries > self.max_retries and (to_step == progress.last_to_step or not self.max_retries)
-        self._state.return_to(self._snapshot)
+        state.return_to(snapshot)
         self._rule.start_again()
-        self._progress = _Progress(progress.count + 1, retries, now, to_step, progress.scales)
-        finding = _finding(current, earlier, to_step)
-        if is_stuck:
-            self._give_up(step, finding, to_step)
-        rate = self._rate_in_effect(step)
-        lowered = [index for index in self._covered(step.trainer) if self._lower_rate(step.trainer, index, retries)]
+        self._progress = _RollbackProgress(progress.count + 1, retries, now, snapshot.step, progress.scales)
+        finding = _finding(current, earlier, snapshot.step)
+        if retries > self.max_retries and (snapshot.step == progress.last_to_step or not self.max_retries):
+            self._give_up(step, finding, snapshot.step)
+        else:
+            self._go_on(step, finding, snapshot)
+
+    def _go_on(self, step: StepRecord, finding: str, snapshot: Snapshot) -> None:
+        """Cut off a jump of the rate, lower it for good at each retry, and say so."""
+        trainer = step.trainer
+        failed_rate = self._rate_in_effect(step)
+        covered = self._covered(trainer)
+        lowered = [index for index in covered if self._cut_off_jump(trainer, index, snapshot.rates.get(index, []))]
+        if self._progress.retries > 1:
+            lowered = covered
+            for index in covered:
+                self._lower_for_good(trainer, index, self.lr_factor)
         advice = "Check the data and the learning rate since that step."
         if lowered:
-            ceiling = max(max(self._rate_limiter.limits[index].ceilings) for index in lowered)
-            advice = f"The learning rate now stays at {ceiling:.3g} or less. Lower the scheduled rate."
-        message = f"{finding} Training goes on from the weights of step {to_step}. {advice}"
-        self._flag(step, "rollback", message, to_step=to_step, lr=rate)
-        for index in lowered:
-            self._report_rate(step, index)
-
-    def _lower_rate(self, trainer: pl.Trainer, index: int, retries: int) -> bool:
-        """Cut off a jump, and lower the rate for good at each retry. Returns whether it did either."""
-        assert self._snapshot is not None
-        limiter = self._rate_limiter
-        limit = limiter.limit(trainer, index)
-        worked = self._snapshot.rates.get(index, [])
-        highest = [max([top, *worked[place : place + 1]]) for place, top in enumerate(limit.configured)]
-        rates = limiter.rates_in_effect(trainer, index)
-        has_jumped = any(0 < _JUMP * top < rate for rate, top in zip(rates, highest, strict=False))
-        if has_jumped:
-            limit.cap(highest)
-        if retries > 1:
-            limiter.lower_for_good(trainer, index, self.lr_factor)
-        return has_jumped or retries > 1
-
-    def _report_rate(self, step: StepRecord, index: int) -> None:
-        """No collective, as a scheduler may give the ranks different rates."""
-        scale = self._rate_limiter.scale(step.trainer, index)
-        rate = max(self._rate_limiter.rates_in_effect(step.trainer, index))
-        details = self._describe(step) | {"optimizer": index, "lr": rate, "lr_scale": scale}
-        message = f"The learning rate is lowered to {scale:.3g} times the scheduled one."
-        self.kit_report(step.trainer, "lr_change", message, quiet=True, **details)
+            advice = f"The learning rate now stays at {self._ceiling(lowered):.3g} or less. Lower the scheduled rate."
+        message = f"{finding} Training goes on from the weights of step {snapshot.step}. {advice}"
+        self._report(step, "rollback", message, to_step=snapshot.step, lr=failed_rate)
+        for index in lowered:  # without a collective, as a scheduler may give the ranks different rates
+            scale = self._rate_scale(trainer, [index])
+            details = {"optimizer": index, "lr": max(rates_in_effect(trainer, index)), "lr_scale": scale}
+            message = f"The learning rate is lowered to {scale:.3g} times the scheduled one."
+            self.kit_report(trainer, "lr_change", message, quiet=True, **(self._describe(step) | details))
 
     def _give_up(self, step: StepRecord, finding: str, to_step: int) -> None:
         trainer = step.trainer
         self._progress.retries = 0
-        self._rate_limiter.limits.clear()  # whoever resumes chooses the rate afresh
+        self._limits.clear()  # whoever resumes chooses the rate afresh
         folder = self.dirpath or value_of_rank(trainer, run_directory(trainer))
         path = checkpoint_files.save(trainer, join(folder, f"last_good_step{to_step}.ckpt"))
         saved = f"It is saved in {path}." if path else "It could not be saved, but the model holds it."
@@ -330,8 +320,10 @@ class Rollback(Guard, LowersRates):
             f"{finding} Rollback has used its {self.max_retries} retries, so training stops at the last good state. "
             f"{saved} Lower the learning rate or mend what the incidents name, and resume from there."
         )
-        self._flag(step, "rollback", message, to_step=to_step, stopped=True)
+        self._report(step, "rollback", message, to_step=to_step, stopped=True)
         raise RuntimeError(message)
+
+    # Rows, the end of a fit, and stored state
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         total, count = self._progress.scales
@@ -367,7 +359,7 @@ class Rollback(Guard, LowersRates):
             **super().kit_save_state(),
             "rule": asdict(self._rule),
             "progress": asdict(self._progress),
-            "limits": self._rate_limiter.state_dict(),
+            "limits": self._save_limits(),
             "snapshot": snapshot and as_tensors(capture(vars(snapshot))),  # a background save may outlast it
         }
 
@@ -380,8 +372,8 @@ class Rollback(Guard, LowersRates):
             state = recovery_state.rollback(state)
         super().kit_load_state(state)
         self._rule = DamageRule(**capture(state["rule"]))
-        self._progress = _Progress(**capture(state["progress"]))
-        self._rate_limiter.load_state_dict(state["limits"])
+        self._progress = _RollbackProgress(**capture(state["progress"]))
+        self._load_limits(state["limits"])
         self._snapshot = state["snapshot"] and Snapshot(**capture(state["snapshot"]))
         self._is_resumed = True
 

@@ -126,7 +126,7 @@ class TrainingState:
 
     def fill(self, snapshot: Snapshot, spare: Snapshot | None) -> None:
         """Call it just before an update. It reuses the memory of ``spare``."""
-        self._take_in(self._changed())
+        self._thaw(self._changed())
         spare = spare or Snapshot(0)
         snapshot.weights = self._capture_weights(self._inputs() | self._early_buffers, spare.weights)
         self._early_buffers = {}
@@ -179,13 +179,15 @@ class TrainingState:
         """Before an update. Parameters that were frozen until now had these values all along."""
         awake = {name: parameter for name, parameter in self._frozen.items() if parameter.requires_grad}
         ours = self._trained() if awake else {}
-        if thawed := self._take_in([name for name, parameter in awake.items() if id(parameter) in ours]):
+        if thawed := self._thaw([name for name, parameter in awake.items() if id(parameter) in ours]):
             snapshot.weights |= self._capture_weights(thawed)
 
-    def follow(self, snapshot: Snapshot) -> bool:
-        """Go on saving whatever a stored snapshot holds. False if it is of another precision, and so of no use."""
-        self._take_in([name for name in self._frozen if name in snapshot.weights])
-        self._changed()
+    def adopt(self, snapshot: Snapshot) -> bool:
+        """Go on saving whatever a checkpoint's snapshot holds. False if it is a shard, or of another precision."""
+        if not self.is_whole:
+            return False
+        self._thaw([name for name in self._frozen if name in snapshot.weights])
+        self._changed()  # takes the first samples
         live = {key: tensor.dtype for key, tensor in self._with_masters(self._inputs()).items()}
         saved = {key: getattr(each, "dtype", live.get(key)) for key, each in as_tensors(snapshot.weights).items()}
         names = live.keys() & saved.keys()
@@ -198,7 +200,7 @@ class TrainingState:
         self._samples = Sample(watched, _SAMPLED_ENTRIES).read()
         return [n for n, now in self._samples.items() if not np.array_equal(now, earlier.get(n, now), equal_nan=True)]
 
-    def _take_in(self, names: list[str]) -> dict[Any, Tensor]:
+    def _thaw(self, names: list[str]) -> dict[Any, Tensor]:
         return {name: self._frozen.pop(name) for name in names}
 
     def expected_bytes(self) -> int:

@@ -28,25 +28,13 @@ def _level(values: list[float]) -> float:
     return median(values[-_LEVEL_SPAN:]) if values else math.nan
 
 
-def _spike_height(value: float | None, values: list[float], least: float, z: float, warmup_steps: int) -> float:
-    """How far a value lies above the level, or 0 if that is within the noise or near two recent values."""
-    if value is None or len(values) < min(warmup_steps, _MEMORY):
-        return 0.0
-    level = _level(values)
-    if value - level <= least * abs(level):
-        return 0.0
-    deviation = _MAD_TO_DEVIATION * median(abs(each - level) for each in values[-_LEVEL_SPAN:])
-    recurring = sorted(values[len(values) // 4 :])[-2] - level  # a run's first steps say little of its later ones
-    return value - level if value - level > max(z * deviation, _NEW_HEIGHT * recurring) else 0.0
-
-
 def _may_be_short(trainer: pl.Trainer) -> bool:
     """An epoch's last batch may hold a few samples only. Ranks need not agree on which is the last."""
     return trainer.is_last_batch and trainer.fit_loop.batch_idx > 0 and not has_ranks(trainer)
 
 
 @dataclass
-class _History:
+class _SpikeHistory:
     """Of one optimizer.
 
     Attributes:
@@ -123,11 +111,10 @@ class SpikeGuard(Guard):
         self.z_threshold = arguments.number("z_threshold", z_threshold, above=0)
         self.warmup_steps = arguments.integer("warmup_steps", warmup_steps, at_least=3)
         self.patience = arguments.integer("patience", patience, at_least=2, at_most=10_000)
-        self.kit_reset()
 
     def kit_reset(self) -> None:
         super().kit_reset()
-        self._histories: dict[int, _History] = {}
+        self._histories: dict[int, _SpikeHistory] = {}
 
     def judge(self, step: StepRecord) -> bool:
         vetoed = super().judge(step)
@@ -135,12 +122,11 @@ class SpikeGuard(Guard):
         if not (step.finite and norm):  # a loss that is switched off says nothing of its size
             return vetoed
         loss = step.loss if step.loss is not None and math.isfinite(step.loss) else None
-        history = self._histories.setdefault(step.optimizer_index, _History())
-        slack = _SHORT_BATCH_SLACK if _may_be_short(step.trainer) else 1.0
-        settings = self.z_threshold, self.warmup_steps
+        history = self._histories.setdefault(step.optimizer_index, _SpikeHistory())
+        is_short = _may_be_short(step.trainer)
         heights = (
-            _spike_height(norm / slack, history.norms, _LEAST_NORM_RISE, *settings),
-            _spike_height(loss if slack == 1 else None, history.losses, _LEAST_LOSS_RISE, *settings),
+            self._height(norm / _SHORT_BATCH_SLACK if is_short else norm, history.norms, _LEAST_NORM_RISE),
+            self._height(None if is_short else loss, history.losses, _LEAST_LOSS_RISE),
         )
         if not any(heights):
             history.learn(norm, loss)
@@ -149,28 +135,40 @@ class SpikeGuard(Guard):
         history.streak.append([norm, loss])
         has_lasted = len(history.streak) > self.patience
         if is_new:
-            self._report(step, history, heights, has_lasted)
+            self._report_spike(step, history, heights, has_lasted)
         if has_lasted:
             history.take_streak_as_level()
         return is_new and not has_lasted
 
-    def _report(self, step: StepRecord, history: _History, heights: tuple[float, float], has_lasted: bool) -> None:
+    def _height(self, value: float | None, recent: list[float], least_rise: float) -> float:
+        """How far a value lies above the level, or 0 if that is within the noise or near two recent values."""
+        if value is None or len(recent) < min(self.warmup_steps, _MEMORY):
+            return 0.0
+        level = _level(recent)
+        height = value - level
+        if height <= least_rise * abs(level):
+            return 0.0
+        deviation = _MAD_TO_DEVIATION * median(abs(each - level) for each in recent[-_LEVEL_SPAN:])
+        recurring = sorted(recent[len(recent) // 4 :])[-2] - level  # a run's first steps say little of its later ones
+        return height if height > max(self.z_threshold * deviation, _NEW_HEIGHT * recurring) else 0.0
+
+    def _report_spike(self, step: StepRecord, history: _SpikeHistory, heights: Sequence[float], lasted: bool) -> None:
         norm, loss = history.streak[-1]
-        levels = {"usual_norm": _level(history.norms)} | (
-            {"usual_loss": _level(history.losses)} if history.losses else {}
-        )
+        levels = {"usual_norm": _level(history.norms)}
+        if history.losses:
+            levels["usual_loss"] = _level(history.losses)
         sentences = []
         if heights[0]:
             sentences.append(f"The gradient norm is {norm:.3g}, against a usual {levels['usual_norm']:.3g}.")
         if heights[1]:
             sentences.append(f"The loss is {loss:.3g}, against a usual {levels['usual_loss']:.3g}.")
-        if has_lasted:
+        if lasted:
             sentences.append(f"After {self.patience} skipped steps in a row, training goes on at this new level.")
         else:
             sentences.append("The step was skipped.")
             if grown := [f"{name} ({ratio:.3g}x)" for name, ratio in self._describe(step)["layers"].items()]:
                 sentences.append(f"The gradients grew most in {', '.join(grown)}.")
-        self._flag(step, "new_level" if has_lasted else "spike", " ".join(sentences), None, **levels)
+        self._report(step, "new_level" if lasted else "spike", " ".join(sentences), False, **levels)
 
     def kit_save_statistics(self) -> Any:
         histories = {index: asdict(history) for index, history in self._histories.items()}
@@ -179,9 +177,9 @@ class SpikeGuard(Guard):
     def kit_load_statistics(self, statistics: Any) -> None:
         super().kit_load_statistics(statistics)
         earlier = self._histories
-        self._histories = {index: _History(**deepcopy(each)) for index, each in statistics["histories"].items()}
+        self._histories = {index: _SpikeHistory(**deepcopy(each)) for index, each in statistics["histories"].items()}
         for index, history in earlier.items():  # what it knows of the data outlasts a rollback
-            self._histories.setdefault(index, _History()).records = history.records
+            self._histories.setdefault(index, _SpikeHistory()).records = history.records
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
         self._histories = {}

@@ -388,6 +388,19 @@ def test_a_large_snapshot_is_stored_only_while_the_loss_is_high_and_a_resume_wit
     assert torch.equal(resumed, whole) == is_exact
 
 
+def test_a_resume_between_the_third_win_and_the_rollback_goes_on_without_the_snapshot():
+    def run(*extra, **options):
+        callbacks = gk.Rollback(), gk.ExactResume(), *extra
+        return fit(Regression(optimizer=adamw), make_batches(110), *callbacks, accumulate_grad_batches=2, **options)[1]
+
+    run(Ruin(43), SaveAt(98))
+    checkpoint = torch.load("98.ckpt")
+    assert checkpoint["callbacks"]["Rollback"]["progress"]["damage"]
+    checkpoint["callbacks"]["Rollback"]["snapshot"] = None  # as under sharding
+    torch.save(checkpoint, "98.ckpt")
+    assert [each.details["to_step"] for each in rollbacks(run(Ruin(102, factor=math.nan), ckpt_path="98.ckpt"))] == [49]
+
+
 @pytest.mark.parametrize(("version", "to_step"), [(1, 25), (2, 25), (3, 29)])
 def test_a_stored_checkpoint_from_the_middle_of_a_fault_still_heals(version, to_step):
     """Written after batch 41 of this run with ``Ruin(38)``, and without the optimizer's weight decay."""
