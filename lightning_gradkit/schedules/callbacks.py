@@ -74,38 +74,22 @@ class LRSchedule(GradientCallback):
             )
         if cycle_steps is not None and self.name != "sgdr":
             raise ValueError("Only name='sgdr' has cycles. Remove cycle_steps.")
-        self._taken = False
-        self._in_step = False
+        self._taken = False  # the step under way is an update
+        self._in_step = False  # of the strategy
         self._is_hooked = False
         self.kit_reset()
 
     def kit_reset(self) -> None:
-        self._updates: Counter[int] = Counter()
+        self._updates: Counter[int] = Counter()  # by optimizer; empty before the first fit
         self._peaks: dict[int, dict[Any, float]] = {}  # by optimizer, then by the name of a group's first parameter
-        self._length: RunLength | None = None  # None before the first fit
-        self._start: float | None = None
+        self._length = RunLength()
+        self._start: float | None = None  # that of the schedule, once the epochs have changed their length
         self._schedule = self._unsized()
 
-    def _unsized(self) -> Schedule:
-        shape = (self.floor, self.cycle_steps, self.t_mult, self.decay_share)
-        return Schedule(self.name, self.warmup_steps, self.total_steps, *shape)
+    def _covered(self, trainer: pl.Trainer) -> list[tuple[int, Optimizer]]:
+        return [(index, each) for index, each in enumerate(trainer.optimizers) if self.kit_covers(index)]
 
-    def _is_self_sized(self) -> bool:
-        return self.total_steps is None and not callable(self.name) and not self.cycle_steps
-
-    def kit_save_state(self) -> dict[str, Any]:
-        if self._length is None:
-            return {}
-        # A sharded checkpoint does not give "initial_lr" back.
-        counts = {"updates": dict(self._updates), "peaks": dict(self._peaks)}
-        return {**counts, "length": asdict(self._length), "start": self._start}
-
-    def kit_load_state(self, state: dict[str, Any]) -> None:
-        state = lr_schedule_state(state)
-        self._updates = Counter(state["updates"])
-        self._peaks = dict(state["peaks"])
-        self._length = RunLength(**state["length"])
-        self._start = state["start"]
+    # The start of a fit
 
     def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step == 0:  # validate(ckpt_path=...) loads our state too
@@ -138,9 +122,8 @@ class LRSchedule(GradientCallback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         # Only now are the checkpoint's rates loaded and the length of an epoch known.
-        if self._length is None:  # on a checkpoint without our state, every step so far is taken as real
+        if not self._updates:  # on a checkpoint without our state, every step so far is taken as real
             self._updates = Counter({index: _steps_so_far(trainer) for index, _ in self._covered(trainer)})
-        self._length = self._length or RunLength()
         self._size(trainer)
         if self.warmup_steps >= (self._schedule.total_steps or math.inf) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             warn(
@@ -158,15 +141,55 @@ class LRSchedule(GradientCallback):
 
     def _hook(self, trainer: pl.Trainer) -> None:
         self._is_hooked = True
+        self.kit_undo.callback(setattr, self, "_is_hooked", False)
         wrap(self.kit_undo, trainer.strategy, "optimizer_step", partial(self._step, trainer))
         for index, optimizer in self._covered(trainer):
             if not trainer.lightning_module.automatic_optimization and has_step_hooks(optimizer):
                 self.kit_undo.enter_context(optimizer.register_step_post_hook(partial(self._bare_step, index)))
 
+    # The length of the curve
+
+    def _unsized(self) -> Schedule:
+        shape = (self.floor, self.cycle_steps, self.t_mult, self.decay_share)
+        return Schedule(self.name, self.warmup_steps, self.total_steps, *shape)
+
+    def _is_self_sized(self) -> bool:
+        return self.total_steps is None and not callable(self.name) and not self.cycle_steps
+
+    def _size(self, trainer: pl.Trainer) -> None:
+        """End the curve at the Trainer's limits, so that a higher limit stretches it."""
+        self._schedule = self._unsized()
+        if not self._is_self_sized():
+            return
+        # ``estimated_stepping_batches`` forgets that ``max_steps`` counts every optimizer's steps.
+        by_steps = math.ceil(trainer.max_steps / len(trainer.optimizers)) if trainer.max_steps >= 0 else math.inf
+        by_epochs = self._length.steps_before(trainer.max_epochs)
+        if math.isinf(by_epochs):  # no earlier epoch had a length
+            by_epochs = RunLength(_steps_per_epoch(trainer)).steps_before(trainer.max_epochs)
+        total = min(by_steps, by_epochs)
+        if math.isinf(total):
+            raise ValueError(
+                "LRSchedule cannot tell how long this run is. Give total_steps, or Trainer(max_steps=...), or "
+                "max_epochs with a loader that has a length."
+            )
+        self._schedule = replace(self._schedule, total_steps=round(total), start=self._start)
+
+    def _fit_the_rest(self, trainer: pl.Trainer, batch_idx: int) -> None:
+        """The epochs have another length now. What is left of the curve takes the steps that are left."""
+        before = self._schedule if self._length.per_epoch else None
+        length = RunLength(_steps_per_epoch(trainer))
+        place = length.steps_before(trainer.current_epoch) + batch_idx // trainer.accumulate_grad_batches
+        self._length = replace(length, offset=_steps_so_far(trainer) - place if math.isfinite(place) else 0)
+        self._size(trainer)
+        if before is not None:
+            self._schedule = self._schedule.going_on_from(before, max(self._updates.values(), default=0))
+            self._start = self._schedule.start
+
+    # Each step
+
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        assert self._length is not None
         has_changed = self._is_self_sized() and self._length.per_epoch != _steps_per_epoch(trainer)
         if has_changed:
             self._fit_the_rest(trainer, batch_idx)
@@ -177,12 +200,6 @@ class LRSchedule(GradientCallback):
 
     def observe(self, step: StepRecord) -> None:
         self._taken = _is_update(step)
-
-    def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._is_hooked = False
-
-    def _covered(self, trainer: pl.Trainer) -> list[tuple[int, Optimizer]]:
-        return [(index, each) for index, each in enumerate(trainer.optimizers) if self.kit_covers(index)]
 
     def _step(self, trainer: pl.Trainer, step: Callable, optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
         """Outside ``optimizer.step`` and its hooks, and once however often it calls the closure."""
@@ -218,36 +235,21 @@ class LRSchedule(GradientCallback):
             set_rate(group, group["initial_lr"] * factor)
         self._peaks[index] = {name: g["initial_lr"] for name, g in zip(self._peaks[index], groups, strict=False)}
 
-    def _size(self, trainer: pl.Trainer) -> None:
-        """End the curve at the Trainer's limits, so that a higher limit stretches it."""
-        self._schedule = self._unsized()
-        if not self._is_self_sized():
-            return
-        assert self._length is not None
-        # ``estimated_stepping_batches`` forgets that ``max_steps`` counts every optimizer's steps.
-        by_steps = math.ceil(trainer.max_steps / len(trainer.optimizers)) if trainer.max_steps >= 0 else math.inf
-        by_epochs = self._length.steps_before(trainer.max_epochs)
-        if math.isinf(by_epochs):  # no earlier epoch had a length
-            by_epochs = RunLength(_steps_per_epoch(trainer)).steps_before(trainer.max_epochs)
-        total = min(by_steps, by_epochs)
-        if math.isinf(total):
-            raise ValueError(
-                "LRSchedule cannot tell how long this run is. Give total_steps, or Trainer(max_steps=...), or "
-                "max_epochs with a loader that has a length."
-            )
-        self._schedule = replace(self._schedule, total_steps=round(total), start=self._start)
+    # Stored state
 
-    def _fit_the_rest(self, trainer: pl.Trainer, batch_idx: int) -> None:
-        """The epochs have another length now. What is left of the curve takes the steps that are left."""
-        assert self._length is not None
-        before = self._schedule if self._length.per_epoch else None
-        length = RunLength(_steps_per_epoch(trainer))
-        place = length.steps_before(trainer.current_epoch) + batch_idx // trainer.accumulate_grad_batches
-        self._length = replace(length, offset=_steps_so_far(trainer) - place if math.isfinite(place) else 0)
-        self._size(trainer)
-        if before is not None:
-            self._schedule = self._schedule.going_on_from(before, max(self._updates.values(), default=0))
-            self._start = self._schedule.start
+    def kit_save_state(self) -> dict[str, Any]:
+        if not self._updates:
+            return {}
+        # A sharded checkpoint does not give "initial_lr" back.
+        counts = {"updates": dict(self._updates), "peaks": dict(self._peaks)}
+        return {**counts, "length": asdict(self._length), "start": self._start}
+
+    def kit_load_state(self, state: dict[str, Any]) -> None:
+        state = lr_schedule_state(state)
+        self._updates = Counter(state["updates"])
+        self._peaks = dict(state["peaks"])
+        self._length = RunLength(**state["length"])
+        self._start = state["start"]
 
 
 def _steps_so_far(trainer: pl.Trainer) -> int:
@@ -300,7 +302,13 @@ class HoldSchedulers(GradientCallback):
                 "DeepSpeed holds on an overflow."
             )
         self._skipped = False
-        compat.hold_step_schedulers(self.kit_undo, trainer, lambda: self._skipped)
+        wrap(self.kit_undo, pl_module, "lr_scheduler_step", partial(self._step_unless_skipped, trainer))
+
+    def _step_unless_skipped(self, trainer: pl.Trainer, step: Callable, scheduler: Any, metric: Any) -> None:
+        """Under automatic optimization, Lightning steps each scheduler through that hook of the module."""
+        is_by_step = any(c.scheduler is scheduler and c.interval == "step" for c in trainer.lr_scheduler_configs)
+        if not (self._skipped and is_by_step):
+            step(scheduler, metric)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

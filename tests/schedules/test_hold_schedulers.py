@@ -62,7 +62,7 @@ def test_a_skip_on_the_last_batch_holds_only_step_schedulers(kind, interval, ste
     (scheduler,) = fit(model, gk.NonFiniteGuard(), gk.HoldSchedulers(), bad=[9], max_epochs=2)
     assert scheduler.last_epoch == steps
     assert type(scheduler) is ExponentialLR
-    assert "_update_learning_rates" not in vars(model.trainer.fit_loop.epoch_loop)
+    assert "lr_scheduler_step" not in vars(model)
 
 
 def test_only_the_skipped_optimizers_scheduler_is_held():
