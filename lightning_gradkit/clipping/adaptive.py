@@ -25,7 +25,7 @@ class Learnt(NamedTuple):
     """One optimizer's statistics, and the names of the tensors that they are about."""
 
     state: State
-    names: list[str] | None  # None in version 1
+    names: list[str]  # empty in version 1
 
 
 class AdaptiveClipper(Clipper):
@@ -83,11 +83,14 @@ class AdaptiveClipper(Clipper):
             old_names[slot] = self._name_of.get(parameter, None if names[slot] in self._used_names else names[slot])
             self._name_of[parameter] = names[slot]
         self._used_names.update(names)
-        earlier = [each for each in self._before_fit if each.names]
+        earlier = list(self._before_fit)
         if own := self._learnt.get(index):
             earlier.append(Learnt(own.state, own.names or names))
-        shared = [(len(set(old_names).intersection(each.names or ())), each) for each in earlier]
-        related = [each for count, each in sorted(shared, key=lambda pair: pair[0]) if count]
+
+        def shared(each: Learnt) -> int:
+            return len(set(old_names).intersection(each.names))
+
+        related = sorted(filter(shared, earlier), key=shared)
         self._learnt[index] = self._inherit(names, old_names, related)
         self._layouts[index] = layout
 
@@ -99,7 +102,7 @@ class AdaptiveClipper(Clipper):
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
         names = state.get("names", {})
-        self._learnt = {index: Learnt(each, names.get(index)) for index, each in state["states"].items()}
+        self._learnt = {index: Learnt(each, names.get(index) or []) for index, each in state["states"].items()}
         self._before_fit = list(self._learnt.values())
         self._layouts.clear()
         self._name_of.clear()
@@ -257,8 +260,8 @@ class AdaGC(AdaptiveClipper):
         """The averages of tensors that have left the optimizer wait behind the others."""
         known: dict[str | None, float] = {}
         for each in earlier:
-            known.update(zip(each.names or (), each.state["average"].tolist(), strict=False))
-        gone = set(earlier[-1].names or ()).difference(names, old_names) if earlier else set()
+            known.update(zip(each.names, each.state["average"].tolist(), strict=False))
+        gone = set(earlier[-1].names).difference(names, old_names) if earlier else set()
         averages = [known.get(name, 0.0) for name in (*old_names, *sorted(gone))]
         count = earlier[-1].state["count"] if earlier else host_scalar(0.0)
         return Learnt({"count": count, "average": upload(averages, torch.float64, HOST)}, [*names, *sorted(gone)])

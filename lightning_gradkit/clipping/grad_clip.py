@@ -61,6 +61,8 @@ class GradClip(Clipper):
         super().kit_check_trainer(trainer)
 
     def propose(self, step: StepRecord) -> Tensor:
+        if not self.exclude:
+            return clip_factor(step.edited.total(self.norm_type), self.max_norm)
         norm = self._included_norms(step).total(self.norm_type)
         return self._on_included(step, clip_factor(norm, self.max_norm))
 
