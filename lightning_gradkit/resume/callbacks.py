@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..core.nested import Path, leaves
 from ..engine.callback import KitCallback
-from ..engine.coordinator import callbacks_of, members_of
+from ..engine.coordinator import callbacks_of, members_of, status_of
 from ..engine.framework import pl
 from ..engine.pickling import is_ours
 
+EARLY_STOPPING = "EarlyStopping"
 _MAX_ENTRIES = 2**20  # more is a copy of the weights, which would be in the checkpoint twice
 
 
@@ -76,11 +77,11 @@ def _is_small(state: Any) -> bool:
     return sum(tensor.numel() for tensor in tensors_in(state).values()) <= _MAX_ENTRIES
 
 
-def has_stopped_early(trainer: pl.Trainer) -> bool:
-    """Whether an EarlyStopping has ended the run, by the state that it saves. Lightning would train on."""
-    return any(
-        each.stopped_epoch
-        or each.wait_count >= max(each.patience, 1)
-        or getattr(each, "stopping_reason_message", None)  # from Lightning 2.6 on
-        for each in callbacks_of(trainer, pl.callbacks.EarlyStopping)
-    )
+def lasting_stop(trainer: pl.Trainer) -> str | None:
+    """Who has set ``should_stop`` for good. A Timer or a signal handler sets it to end this job only."""
+    for each in callbacks_of(trainer, pl.callbacks.EarlyStopping):
+        has_reason = getattr(each, "stopping_reason_message", None)  # from Lightning 2.6 on
+        if each.stopped_epoch or each.wait_count >= max(each.patience, 1) or has_reason:
+            return EARLY_STOPPING
+    status = status_of(trainer)
+    return "should_stop" if status.preempted and not status.stop_may_be_signals else None

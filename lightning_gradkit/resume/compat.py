@@ -69,6 +69,14 @@ def begin_next_pass(loader: Any) -> None:
         loader.restore = False
 
 
+def forget_loaded_state(loader: Any) -> None:
+    """After a pass that jumped. The copies of a Hugging Face stream in running workers can only be replaced."""
+    for stream in hugging_face_streams(loader):
+        stream.load_state_dict(None)
+        if has_live_workers(loader):
+            drop_iterator(loader)
+
+
 def has_live_workers(loader: Any) -> bool:
     """Persistent workers that are running: ``iter()`` then draws no seed for them."""
     return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None

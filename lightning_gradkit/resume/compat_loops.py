@@ -20,7 +20,7 @@ from ..core.requirements import require
 from ..engine.coordinator import coordinator_of
 from ..engine.framework import pl
 from ..engine.patches import shadow, wrap
-from .point import Counters
+from .point import Counters, Point
 
 _call = import_module(f"{pl.__name__}.trainer.call")
 _fetchers = import_module(f"{pl.__name__}.loops.fetchers")
@@ -193,17 +193,23 @@ class Loops:
             "cycled": list(getattr(self.fit._combined_loader._iterator, "_consumed", ())),
         }
 
-    def reopen_fetcher(self, state: dict[str, Any], on_run_start: Callable, finished: bool) -> None:
-        """Connect the fetcher to loaders that are already in position."""
+    def continue_epoch(self, undo: ExitStack, point: Point) -> None:
+        """Connect the fetcher to loaders that are already in position, and keep Lightning from opening the epoch."""
         fetcher = self.fit._data_fetcher
         iter(fetcher)
         self.epoch._restarting = True  # or on_run_start calls iter() again
-        on_run_start(fetcher)
+        self.epoch.on_run_start(fetcher)
         self.epoch._restarting = False
-        fetcher.fetched = state["fetched"]
-        fetcher.done = finished
-        if len(state["cycled"]) == len(self.loaders):
-            self.fit._combined_loader._iterator._consumed = list(state["cycled"])
+        fetcher.fetched = point.fetcher["fetched"]
+        fetcher.done = point.counters["last_batch"]
+        if len(point.fetcher["cycled"]) == len(self.loaders):
+            self.fit._combined_loader._iterator._consumed = list(point.fetcher["cycled"])
+        self._skip_once(undo, "reset_epoch")
+        self._skip_once(undo, "open_epoch")
+
+    def _skip_once(self, undo: ExitStack, event: str) -> None:
+        once = undo.enter_context(ExitStack())
+        self.listen(once, **{event: lambda *_: once.close()})
 
     def counters(self) -> Counters:
         progress = self.epoch.batch_progress
@@ -219,16 +225,18 @@ class Loops:
         total = self.epoch.batch_progress.current
         return next(name for name in reversed(_COUNTERS) if getattr(total, name) >= total.ready)
 
-    def place(self, epoch: int, in_epoch: bool, counters: Counters) -> None:
-        """Set every counter as if the run had never stopped, and switch off Lightning's own restart logic."""
+    def set_counters(self, point: Point) -> None:
+        """Set them as if the run had never stopped, and switch off Lightning's own restart logic."""
         for loop in (self.fit, self.epoch, self.validation):
             for flag in ("_restarting", *_RESTART_FLAGS_SINCE):
                 setattr(loop, flag, False)
+        counters = point.counters
         epochs = self.fit.epoch_progress
         batches = self.epoch.batch_progress
         for name in _COUNTERS:
-            for tracker in (epochs.total, epochs.current):
-                setattr(tracker, name, epoch + (not in_epoch or name in ("ready", "started")))
+            counts_this_epoch = name in ("ready", "started") or not point.is_inside_epoch
+            setattr(epochs.current, name, point.epoch + counts_this_epoch)
+            setattr(epochs.total, name, point.epoch + counts_this_epoch)
             setattr(batches.current, name, counters["batches"])
             setattr(batches.total, name, counters["total_batches"])
         batches.is_last_batch = counters["last_batch"]

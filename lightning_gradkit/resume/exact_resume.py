@@ -13,25 +13,19 @@ from ..core import arguments
 from ..core.names import short_list
 from ..core.requirements import TESTED_VERSIONS
 from ..core.warning import warn
-from ..engine import compat
 from ..engine.callback import KitCallback, check_state_version
-from ..engine.compat import is_sharded
-from ..engine.coordinator import callbacks_of, meetings_of, members_of, status_of
+from ..engine.coordinator import meetings_of
 from ..engine.framework import pl
-from ..engine.gradient_callback import GradientCallback
 from ..engine.incidents import log
 from ..engine.meetings import Meetings
-from . import callbacks, compat_loops
-from . import compat as resume_compat
+from . import compat, compat_loops
 from .batch_progress import BatchProgress
-from .held_state import only_metrics
-from .point import FRESH, Point, pack, unpack, unreadable
+from .callbacks import lasting_stop
+from .point import FRESH, TRAINED, VALIDATED, Point, absent_ranks, pack, unreadable
 from .recorder import Recorder
-from .replay import Replay
-from .self_check import SelfCheck
+from .resumption import Resumption
 from .weights import WeightWatch
 
-_EARLY_STOPPING = "EarlyStopping"
 _CHECKED_BATCHES = ("step_schedulers", "after_batch")  # the last event that is due by the end of each
 
 
@@ -63,9 +57,8 @@ class ExactResume(KitCallback):
         self.fast_forward = arguments.choice("fast_forward", fast_forward, ("auto", "skip", "load"))
         self.repeat_epoch_start = arguments.flag("repeat_epoch_start", repeat_epoch_start)
         self._recorder: Recorder | None = None  # during a fit
-        self._replaying = ExitStack()
+        self._resuming = ExitStack()  # holds a Resumption's wrappers, which a second load replaces
         self._loaded: dict[str, Any] | None = None  # passed on until the run has moved
-        self._has_gradient_callbacks = False
         self._batches = 0
         # These outlast the fit, for a checkpoint that is saved after it.
         self._final: Point | None = None
@@ -75,34 +68,30 @@ class ExactResume(KitCallback):
     def kit_prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         feature = type(self).__name__
         compat_loops.check(feature, trainer)
-        resume_compat.check(feature, pl_module)
+        compat.check(feature, pl_module)
         self._batches = 0
         self._final = None
         self._loaded = None
-        self._has_gradient_callbacks = bool(members_of(trainer, GradientCallback))
         self._meetings = meetings_of(trainer)
         self._weights = WeightWatch()
-        has_companions = len(members_of(trainer, KitCallback)) > 1
-        self._recorder = Recorder(trainer, self.kit_undo, self._weights, has_companions)
-        self.kit_undo.callback(self._replaying.close)
+        self._recorder = Recorder(trainer, self.kit_undo, self._weights)
+        self.kit_undo.callback(self._resuming.close)
 
     def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
         if self._recorder is not None:
-            self._final = self._recorder.point() if self._recorder.problems else self._recorder.held_point
+            self._final = self._recorder.point() if self._recorder.problems else self._recorder.earlier_point
             self._recorder = None
 
     @torch.compiler.disable
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # They are about to learn from these gradients, possibly before our next hook.
-        if self._batch is not None and self._has_gradient_callbacks and not compat.is_accumulating(trainer):
-            self._batch.update_has_begun = True
+        if self._batch is not None:
+            self._batch.has_run_backward = True
 
     @torch.compiler.disable
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
         if self._batch is not None:
-            self._batch.update_has_begun = True
             self._batch.stepped_optimizers.add(id(optimizer))
 
     def kit_after_batch(self, trainer: pl.Trainer, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -114,8 +103,8 @@ class ExactResume(KitCallback):
             self._batches += 1
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._recorder is not None:
-            self._recorder.note_validation_end()
+        if self._recorder is not None and self._recorder.stage == TRAINED:
+            self._recorder.stage = VALIDATED
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._recorder is None:
@@ -143,7 +132,7 @@ class ExactResume(KitCallback):
         if trainer.is_global_zero:
             if emergency:  # a rank that was caught elsewhere would wait for the others in the resumed run
                 ranks = [each if each and _moment(each) == _moment(ranks[0]) else None for each in ranks]
-            if absent := _absent(ranks):
+            if absent := absent_ranks(ranks):
                 log.warning("gradkit: this checkpoint lacks the data position and random state of rank %s.", absent)
         checkpoint["callbacks"][self.state_key] = {"version": self.kit_state_version, "ranks": ranks}
 
@@ -156,7 +145,7 @@ class ExactResume(KitCallback):
         self._loaded = None
         if self._recorder is None:
             return
-        self._replaying.close()
+        self._resuming.close()
         self._recorder.go_on(Point())
         state = checkpoint["callbacks"].get(self.state_key)
         if state is None:
@@ -164,44 +153,15 @@ class ExactResume(KitCallback):
                 self._resumed(trainer, ["the checkpoint was saved without ExactResume"])
             return
         check_state_version(type(self).__name__, state, self.kit_state_version)
-        first = unpack(next(each for each in state["ranks"] if each is not None))
-        if first.stage == FRESH:
-            self._resumed(trainer, first.problems if trainer.is_global_zero else [])
+        ranks = state["ranks"]
+        first = next(each for each in ranks if each is not None)
+        if first["stage"] == FRESH:
+            self._resumed(trainer, first.get("problems", []) if trainer.is_global_zero else [])
             return
         self._loaded = state
-        self._begin_replay(self._recorder, checkpoint, state["ranks"], first)
-
-    def _begin_replay(self, recorder: Recorder, checkpoint: dict[str, Any], ranks: list[Any], first: Point) -> None:
-        trainer = recorder.trainer
-        rank = trainer.global_rank
-        is_own = rank < len(ranks) and _has_position(ranks[rank])
-        point = unpack(ranks[rank]) if is_own else first
-        if (absent := _absent(ranks)) and (trainer.is_global_zero or not is_own):
-            point.problems.append(
-                f"the checkpoint lacks the state of rank {absent}, as one rank saved it without the others"
-            )
-        if absent or len(ranks) != trainer.world_size:
-            point.rank_states = {}
-            point.held = only_metrics(point.held) if is_own else {}
-        else:  # Lightning loads the callbacks' states after this hook
-            stored = checkpoint["callbacks"]
-            for key, state in (first.callbacks or {}).items():
-                stored[key] = {**stored.get(key, {}), **state}
-        if point.stopped_by == _EARLY_STOPPING and not callbacks_of(trainer, pl.callbacks.EarlyStopping):
-            point.stopped_by = None  # the script means to go on
-        check = None
-        has_same_shards = not is_sharded(trainer) or (is_own and len(ranks) == trainer.world_size)
-        if point.fingerprints and first.fingerprints and has_same_shards:  # version 1 has none
-            check = SelfCheck(trainer, checkpoint, point.fingerprints, first.fingerprints)
-        Replay(
-            recorder,
-            self._replaying,
-            point,
-            own=is_own,
-            check=check,
-            mode=self.fast_forward,
-            repeat_hooks=self.repeat_epoch_start,
-            report=partial(self._resumed, trainer),
+        report = partial(self._resumed, trainer)
+        Resumption(
+            self._recorder, self._resuming, checkpoint, ranks, self.fast_forward, self.repeat_epoch_start, report
         )
 
     @property
@@ -217,7 +177,7 @@ class ExactResume(KitCallback):
                     point,
                     fingerprints=self._weights.fingerprints(trainer, point),
                     callbacks=point.callbacks if trainer.is_global_zero else {},
-                    stopped_by=_lasting_stop(trainer) if point.should_stop else None,
+                    stopped_by=lasting_stop(trainer) if point.should_stop else None,
                 )
             )
         except Exception as error:  # noqa: BLE001 - whatever Lightning can still save must be saved
@@ -245,22 +205,6 @@ class ExactResume(KitCallback):
             message = f"This resume is not exact: {'; '.join(dict.fromkeys(problems))}."
             warn(message)
             self.kit_report(trainer, "inexact_resume", message, local=True)
-
-
-def _lasting_stop(trainer: pl.Trainer) -> str | None:
-    """Others set ``should_stop`` to end this job only, as a Timer or a signal handler does."""
-    if callbacks.has_stopped_early(trainer):
-        return _EARLY_STOPPING
-    status = status_of(trainer)
-    return "should_stop" if status.preempted and not status.stop_may_be_signals else None
-
-
-def _has_position(packed: dict[str, Any] | None) -> bool:
-    return packed is not None and not (packed["stage"] == FRESH and packed.get("problems"))
-
-
-def _absent(ranks: list[Any]) -> str:
-    return short_list([str(rank) for rank, each in enumerate(ranks) if not _has_position(each)])
 
 
 def _moment(packed: dict[str, Any]) -> tuple[str, int | None]:

@@ -3,16 +3,22 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from copy import deepcopy
+from itertools import islice
+from types import GeneratorType
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ..engine.framework import pl
+from ..engine.patches import shadow
 from . import compat
-from .loader_tap import LoaderTap, Pass, length_of
+from .loader_tap import LoaderTap, Pass
 from .orders import is_in_dataset
 from .point import BETWEEN, TRAINED, VALIDATED, Point
-from .streams import GLOBAL_STREAMS, Streams, WorkerLog, drawn
+from .streams import GLOBAL_STREAMS, States, Streams, drawn, torch_generator
 
 ACCUMULATION = "accumulate_grad_batches"
 _CHANGES_NAMED = 2  # the number of batches follows from the others
@@ -26,15 +32,13 @@ class FastForward:
         self.problems: list[str] = []
         self._trainer = trainer
         self._tap = tap
-        self._state = {"orders": {}, "final_orders": {}, **state}  # version 1 has neither
         self._mode = mode
-        self._log = WorkerLog(state["log"])
-        self._snapshots = dict(state["native"]) if tap.knows_its_position else {}
+        self._stored = Pass.from_state(state)
+        self._snapshots = self._stored.native if tap.knows_its_position else {}
         # These keep nothing from pass to pass but their epoch, so a pass can begin without their state.
-        self._streams = compat.hugging_face_streams(tap.loader) if self._snapshots else []
-        if self._streams and (
-            mode == "load" or (mode == "auto" and any(map(compat.has_shuffle_buffer, self._streams)))
-        ):
+        self._hugging_face = compat.hugging_face_streams(tap.loader) if self._snapshots else []
+        loses_samples = any(map(compat.has_shuffle_buffer, self._hugging_face))
+        if self._hugging_face and (mode == "load" or (mode == "auto" and loses_samples)):
             self._snapshots = {}
         tap.close()
         compat.drop_iterator(tap.loader)
@@ -43,29 +47,30 @@ class FastForward:
     def past_the_end(self) -> None:
         """For a pass that is over. Only persistent workers, and state of the loader's own, go on from it."""
         tap = self._tap
-        state = self._state
-        self._note_known_problems(in_pass=False)
-        if self._snapshots and not self._streams:
+        stored = self._stored
+        self._note_known_problems(workers_prefetched=not stored.drained)
+        if self._snapshots and not self._hugging_face:
             self._repeat([max(self._snapshots)], keep=0)
             return
-        tap.carried = state
-        tap.worker_birth = state["birth"]
-        tap.worker_log = self._log
-        tap.orders.write(state["final_orders"])
-        if unstored := [path for path, values in state["final_orders"].items() if values is None]:
+        tap.current = stored
+        tap.is_idle = True
+        tap.orders.write(stored.final_orders)
+        if unstored := [path for path, values in stored.final_orders.items() if values is None]:
             self.problems.append(
                 f"loader{unstored[0]} changes from epoch to epoch, and is not of a size or type to store"
             )
 
-    def into_the_pass(self, keep: int) -> list[Any]:
-        """Return the last ``keep`` batches again, or as many of them as can be read."""
-        self._note_known_problems(in_pass=True)
-        return self._repeat(self._starts(max(self._state["count"] - max(keep, 1), 0)), keep)
+    def into_the_pass(self, ahead: int, wants_last_batch: bool) -> None:
+        """Queue the batches that were fetched ``ahead``, and perhaps the one before, as far as they can be read."""
+        self._note_known_problems(workers_prefetched=bool(self._stored.log.unknown))
+        keep = ahead + wants_last_batch
+        self._repeat(self._starts(max(self._stored.count - max(keep, 1), 0)), keep)
+        if len(self._tap.queue) < ahead:
+            self.problems.append("the loader's own state lies past a batch that was never trained on")
 
     def _starts(self, first: int) -> list[int]:
         """The batches from which to try reading, so as to reach batch ``first``."""
         tap = self._tap
-        state = self._state
         if self._snapshots and not tap.is_litdata:
             jump = max((at for at in self._snapshots if at <= first), default=min(self._snapshots))
             # The state may leave something out, such as the samples in a shuffle buffer.
@@ -81,65 +86,65 @@ class FastForward:
             return [0]
         if self._mode == "skip":
             return [first]
-        checkable = any(checksum is not None for checksum in state["checksums"])
-        return [first, 0] if checkable and not (tap.workers and state["drew_late"]) else [0]
+        checkable = any(checksum is not None for checksum in self._stored.checksums)
+        return [first, 0] if checkable and not (tap.workers and self._stored.drew_late) else [0]
 
-    def _repeat(self, starts: list[int], keep: int) -> list[Any]:
-        """Read from each start in turn, until the last batch is the checkpoint's."""
+    def _repeat(self, starts: list[int], keep: int) -> None:
+        """Read from each start in turn, until the last batch is the checkpoint's. Queue the last ``keep``."""
         tap = self._tap
-        state = self._state
-        tap.orders.write(state["orders"])
+        stored = self._stored
+        tap.orders.write(stored.orders)
         orders = tap.orders.read(unchanged_too=True) if len(starts) > 1 else {}
         batches: deque[Any] = deque(maxlen=keep)
         for start in starts:
             if start != starts[0]:
                 tap.orders.write(orders)
             if self._reopen(start) or start == starts[-1]:
-                self._read_from(start, batches)
-                if start == state["count"] or self._has_last_batch():
+                batches.extend(self._read_from(start))
+                if start == stored.count or self._has_last_batch():
                     break
         else:
             self.problems.append(self._mismatch())
-        if state["ended"]:  # a dataset may prepare its next pass after its last sample
+        tap.queue = list(batches)
+        current = tap.current
+        if stored.ended:  # a dataset may prepare its next pass after its last sample
             next(tap.source, None)
-            tap.current.ended = True
+            current.ended = True
         # Hooks may have changed the dataset's settings since the pass began.
-        tap.orders.write(
-            {path: each for path, each in state["final_orders"].items() if _is_datasets_setting(path, each)}
-        )
-        tap.current.draws = dict(state["draws"])
-        tap.current.drew_late = state["drew_late"]
+        tap.orders.write({path: each for path, each in stored.final_orders.items() if _is_datasets_setting(path, each)})
+        # What was read here is only a part of the pass, and a later save needs the record of all of it.
+        current.draws = dict(stored.draws)
+        current.drew_late = stored.drew_late
+        current.log = stored.log
         if tap.is_litdata:
-            tap.current.snapshots = dict(self._snapshots)
+            current.native = dict(self._snapshots)
         elif 0 in self._snapshots:
-            tap.current.snapshots[0] = self._snapshots[0]
-        tap.worker_log = self._log
-        return list(batches)
+            current.native[0] = self._snapshots[0]
 
     def _reopen(self, start: int) -> bool:
         """Begin the pass again, at batch ``start``. False if the way there cannot be trusted."""
         tap = self._tap
-        state = self._state
+        stored = self._stored
         tap.close()
         compat.drop_iterator(tap.loader)
-        tap.worker_log = WorkerLog()
-        again = Pass(state["start"], state["orders"], state["reused"])
-        workers = self._log.before_batch(start)
-        for stream in self._streams:
+        again = Pass(stored.start, stored.orders, stored.reused, stored.birth)
+        workers = stored.log.before_batch(start)
+        first_fetch = stored.draws.get(0, {})
+        for stream in self._hugging_face:
             stream.load_state_dict(None)
-        if self._snapshots and (start or not self._streams):
-            again.jumped_to = start
+        if self._snapshots and (start or not self._hugging_face):
             compat.load_own_state(tap.loader, deepcopy(self._snapshots[start]))
-            tap.open(again, state["birth"], workers)
-            if start:
-                tap.seed_workers_from(state["draws"].get(0, {}))
-            else:
+            tap.open(again, workers)
+            tap.jumped_to = start
+            if not start:
                 compat.begin_next_pass(tap.loader)
+            elif isinstance(tap.loader, DataLoader) and isinstance(tap.source, GeneratorType):
+                tap.source = _with_seed_from(first_fetch, tap.loader, tap.source)
             return True
-        tap.open(again, state["birth"], workers, skip=start)
+        tap.open(again, workers, skip=start)
         if tap.workers or not start:
             return True
-        tap.streams.write(state["draws"].get(0, {}))
+        tap.streams.write(first_fetch)
         if not compat.skip_indices(tap.source, 1):
             return False
         # A sampler that goes on drawing shares its stream with the augmentation that was left out.
@@ -147,33 +152,33 @@ class FastForward:
         enough = compat.skip_indices(tap.source, start - 1)
         return enough and not set(drawn(before, tap.streams.read())) & set(GLOBAL_STREAMS)
 
-    def _read_from(self, start: int, batches: deque[Any]) -> None:
+    def _read_from(self, start: int) -> Iterator[Any]:
         tap = self._tap
         tap.current.count = start
-        for number in _with_progress(self._trainer, range(start, self._state["count"])):
-            tap.streams.write(self._state["draws"].get(number, {}))
+        for number in _with_progress(self._trainer, range(start, self._stored.count)):
+            tap.streams.write(self._stored.draws.get(number, {}))
             try:
-                batches.append(tap.fetch())
+                yield tap.fetch()
             except StopIteration:
                 return
 
     def _has_last_batch(self) -> bool:
-        current = self._tap.current
-        expected = self._state["checksums"]
-        return not expected or (current.count == self._state["count"] and current.last_batch.matches(expected))
-
-    def _note_known_problems(self, in_pass: bool) -> None:
         tap = self._tap
-        state = self._state
-        log = self._log
-        for path in tap.orders.set_anew(state["final_orders"]):
+        expected = self._stored.checksums
+        return not expected or (tap.current.count == self._stored.count and tap.last_batch.matches(expected))
+
+    def _note_known_problems(self, workers_prefetched: bool) -> None:
+        """``workers_prefetched`` says whether they made batches for a pass that was cut short."""
+        tap = self._tap
+        stored = self._stored
+        for path in tap.orders.set_anew(stored.final_orders):
             name = path.replace(".__dataset", ".dataset")
             self.problems.append(f"the script begins with another loader{name} than the stopped run did")
         if tap.workers and not getattr(tap.loader, "in_order", True):
             self.problems.append("with in_order=False the order of the batches depends on timing")
-        if state["workers"] != tap.workers and (log.drew or state["drew_late"] or not tap.is_indexed):
-            self.problems.append(f"num_workers changed from {state['workers']} to {tap.workers}")
-        if state["persistent"] and log.drew and (log.unknown if in_pass else not state["drained"]):
+        if stored.workers != tap.workers and (stored.log.drew or stored.drew_late or not tap.is_indexed):
+            self.problems.append(f"num_workers changed from {stored.workers} to {tap.workers}")
+        if stored.persistent and stored.log.drew and workers_prefetched:
             self.problems.append(
                 "persistent workers drew random numbers for batches that an epoch cut short never used "
                 "(set persistent_workers=False)"
@@ -192,6 +197,21 @@ class FastForward:
             "generator that is unseeded, out of reach, or shared with the model (give the dataset or sampler "
             "a seeded generator as an attribute)"
         )
+
+
+def _with_seed_from(states: States, loader: DataLoader, batches: Iterator) -> Iterator:
+    """A DataLoader whose ``__iter__`` is a generator draws its workers' seed only at the first fetch.
+
+    In the middle of a pass the stopped run drew none, so that draw is made from a copy of the stream.
+    """
+    state = states.get("torch" if loader.generator is None else ".generator")
+    with ExitStack() as undo:
+        if state is not None:
+            shadow(undo, loader, "generator", torch_generator(state))
+        first = list(islice(batches, 1))
+    if first:
+        yield first.pop()
+    yield from batches
 
 
 def _is_datasets_setting(path: str, value: Any) -> bool:
@@ -218,7 +238,7 @@ def layout_of(trainer: pl.Trainer, taps: list[LoaderTap]) -> dict[str, Any]:
     return {
         "world size": trainer.world_size,
         "batch size": [_batch_size(each.loader) for each in taps],
-        "number of batches": [length_of(each.loader) for each in taps],
+        "number of batches": [each.length for each in taps],
         ACCUMULATION: trainer.accumulate_grad_batches,
     }
 
@@ -243,7 +263,7 @@ def adapt_to_layout(point: Point, trainer: pl.Trainer, taps: list[LoaderTap]) ->
     same_loaders = len(taps) == len(point.loaders)
     loaders = []
     for index, length in enumerate(now["number of batches"]):
-        state = {**point.loaders[index if same_loaders else 0], "checksums": []}
+        state = dict(point.loaders[index if same_loaders else 0])
         if same_loaders and state["native"] and "world size" not in names:
             state["native"] = state["native"][-1:]
         else:

@@ -4,24 +4,22 @@ import operator
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
-from types import GeneratorType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from ..core.compat import write_count
 from ..core.nested import leaves
 from ..core.sample import is_readable, spread
-from ..engine.patches import shadow
+from ..engine.framework import pl
 from . import compat
 from .orders import Orders, Saved
-from .streams import GLOBAL_STREAMS, States, Streams, Tagged, WorkerLog, WorkerProbe, drawn, torch_generator
+from .streams import GLOBAL_STREAMS, States, Streams, Tagged, WorkerLog, WorkerProbe, drawn
 
 _MAX_LEAVES = 16  # of a batch
 _MAX_DEPTH = 4
@@ -32,13 +30,6 @@ _KEPT_SNAPSHOTS = 2  # a resume reads the last batch again, and Lightning may ha
 
 def is_stateful(value: Any) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 class BatchFingerprint:
@@ -90,33 +81,51 @@ def _checksum(leaf: Any, whole: bool) -> int:
 
 @dataclass
 class Pass:
-    """One ``iter(loader)``.
+    """One ``iter(loader)``. A checkpoint stores it under these names.
 
     It can be repeated from the random state at its start and before the fetches that drew from it, since the
     model draws from the same streams in between.
     """
 
     start: States = field(default_factory=dict)
-    orders: Saved = field(default_factory=dict)
-    reuses_workers: bool = False
+    orders: Saved = field(default_factory=dict)  # at the start
+    reused: bool = False  # whether it has the workers of the pass before
+    birth: States = field(default_factory=dict)  # the streams from which its workers were seeded
+    log: WorkerLog = field(default_factory=WorkerLog)
     count: int = 0
     ended: bool = False
-    jumped_to: int = 0  # through the loader's own state
     drew_late: bool = False  # from a global stream, after the first fetch
     draws: dict[int, States] = field(default_factory=dict)  # by the number of batches before
-    snapshots: dict[int, Any] = field(default_factory=dict)  # the loader's own state, likewise
-    last_batch: BatchFingerprint = field(default_factory=BatchFingerprint)
+    native: dict[int, Any] = field(default_factory=dict)  # the loader's own state, likewise
+    # These are filled in for a checkpoint.
+    drained: bool = False
+    final_orders: Saved = field(default_factory=dict)
+    checksums: list[int | None] = field(default_factory=list)  # of the last batch
+    workers: int = 0
+    persistent: bool = False
 
-    def note_draw(self, states: States) -> None:
-        self.draws[self.count] = states
+    def note_draws(self, before: States, after: States) -> None:
+        names = drawn(before, after)
+        if self.count == 0:
+            self.draws[0] = before
+        elif names:
+            self.draws[self.count] = {name: before[name] for name in names}
+            self.drew_late |= any(name in GLOBAL_STREAMS for name in names)
         if len(self.draws) > 2 * _KEPT_DRAWS:
             del self.draws[next(islice(self.draws, _KEPT_DRAWS, None))]
 
     def note_snapshot(self, snapshot: Any, kept: int) -> None:
         """The one from the start of the pass stays."""
-        self.snapshots[self.count] = snapshot
+        self.native[self.count] = snapshot
         if self.count > kept:
-            self.snapshots.pop(self.count - kept, None)
+            self.native.pop(self.count - kept, None)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Pass":
+        return cls(**{**state, "log": WorkerLog(**state["log"]), "native": dict(state["native"])})
+
+    def state(self) -> dict[str, Any]:
+        return {**vars(self), "log": asdict(self.log), "native": list(self.native.items()), "draws": dict(self.draws)}
 
 
 class LoaderTap:
@@ -135,20 +144,22 @@ class LoaderTap:
         self.streams = Streams(loader)
         is_black_box = self.knows_its_position and not self.is_standard
         self.orders = Orders(None if is_black_box else loader, self.is_indexed, not self.knows_its_position)
-        self.is_paused = False  # a resume is due: Lightning's own iter() must not start the loader
-        self.looks_ahead = False
-        self.handed = 0
+        self.looks_ahead = False  # Lightning reads one batch ahead if any loader has no length
+
+        self.current = Pass()
+        self.source: Iterator = iter(())
+        self.last_batch = BatchFingerprint()
+        self.handed = 0  # batches, in all passes
         self.after_fetch: States = {}
         self.lost_workers = False
-        self.previous = Pass()
         self._has_fetched = False
-        self.held: list[Any] = []
-        self.source: Iterator = iter(())
-        self.current = Pass()
-        self.worker_log = WorkerLog()
-        self.worker_birth: States = {}  # the streams from which the running workers were seeded
-        self.carried: dict[str, Any] | None = None  # the stored state of a pass that was over, until the next
-        self._seed_source: bytes | None = None
+
+        # A resume sets these.
+        self.is_paused = False  # Lightning's own iter() must not start the loader
+        self.queue: list[Any] = []  # batches that the stopped run had fetched, and not trained on
+        self.is_idle = False  # ``current`` is the stopped run's last pass, which was over
+        self.jumped_to = 0  # in this pass, through the loader's own state
+        self._rest_after_jump: int | None = None  # the batches that the pass before had left after its jump
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":
@@ -162,32 +173,29 @@ class LoaderTap:
     def __len__(self) -> int:
         return len(self.loader)
 
+    @property
+    def length(self) -> int | None:
+        return pl.utilities.data.sized_len(self.loader)
+
     def __iter__(self) -> "LoaderTap":
         if self.is_paused:
             return self
+        last = self.current
+        had_workers = self.is_idle and last.persistent and self._has_persistent_workers()
+        reused = had_workers or compat.has_live_workers(self.loader)
         compat.begin_next_pass(self.loader)
-        if self.current.jumped_to:
-            self._forget_loaded_state()
-        self.previous = Pass(count=self.current.count, jumped_to=self.current.jumped_to)
+        if self.jumped_to:
+            compat.forget_loaded_state(self.loader)
+        self._rest_after_jump = last.count - self.jumped_to if self.jumped_to else None
         self.streams = Streams(self.loader)
-        new = Pass(self.streams.read(), self.orders.read())
-        if compat.has_live_workers(self.loader):
-            self.worker_log.new_pass(self._is_drained())
-            new.reuses_workers = True
-            self.current = new
-            self.source = iter(self.loader)
-        elif self.carried and self.carried["persistent"] and self._has_persistent_workers():
-            self.worker_log.new_pass(self.carried["drained"])
-            new.reuses_workers = True
-            self.open(new, self.worker_birth, self.worker_log.latest)
-        else:
-            self.worker_log = WorkerLog()
-            self.open(new, new.start, {})
+        start = self.streams.read()
+        log = last.log.for_next_pass(self._is_drained()) if reused else WorkerLog()
+        self.open(Pass(start, self.orders.read(), reused, last.birth if reused else start, log), log.latest)
         return self
 
     def __next__(self) -> Any:
-        if self.held:
-            batch = self.held.pop(0)
+        if self.queue:
+            batch = self.queue.pop(0)
         elif self.is_paused:
             raise StopIteration
         else:
@@ -195,76 +203,41 @@ class LoaderTap:
         self.handed += 1
         return batch
 
-    def jumped_again(self) -> bool:
-        """At the end of a pass: whether it was just as short as the rest of the pass that was resumed."""
-        rest = self.previous.count - self.previous.jumped_to
-        return self.previous.jumped_to > 0 and self.current.ended and self.current.count == rest
-
-    def close(self) -> None:
-        self.source = iter(())
-        self.held = []
-        self.current.last_batch = BatchFingerprint()
-
-    def state(self, finished: bool) -> dict[str, Any]:
-        """The position in this pass, which is ``finished`` if Lightning will take no more batches from it."""
-        if self.carried is not None:
-            return self.carried
-        current = self.current
-        snapshots = dict(current.snapshots)
-        # Lightning reads an unsized loader one batch ahead, so its present state is one batch too late.
-        if self.knows_its_position and not (snapshots and self.looks_ahead):
-            snapshots[current.count] = deepcopy(self.loader.state_dict())
-        return {
-            "count": current.count,
-            "ended": current.ended,
-            "drained": self._is_drained(),
-            "start": current.start,
-            "orders": current.orders,
-            "final_orders": self.orders.read() if finished else self.orders.settings(),
-            "draws": dict(current.draws),
-            "drew_late": current.drew_late,
-            "checksums": current.last_batch.checksums(),
-            "workers": self.workers,
-            "persistent": self._has_persistent_workers(),
-            "reused": current.reuses_workers,
-            "birth": self.worker_birth,
-            "log": self.worker_log.state(),
-            "native": list(snapshots.items()),
-        }
-
-    def open(self, new: Pass, birth: States, workers: dict[int, States], skip: int = 0) -> None:
-        """Start a pass with these states of the workers, leaving out its first ``skip`` batches of indices."""
+    def open(self, new: Pass, workers: dict[int, States], skip: int = 0) -> None:
+        """Start a pass. New workers get these states, and leave out the first ``skip`` batches of indices."""
         self.current = new
-        self.carried = None
-        self.worker_birth = birth
-        self._seed_source = None
-        self.streams.write(birth if new.reuses_workers and self.workers else new.start)
+        self.last_batch = BatchFingerprint()
+        self.is_idle = False
+        self.jumped_to = 0
         if not self.workers:
+            self.streams.write(new.start)
             settings = self.orders.settings(unchanged_too=True)
             self.source = iter(self.loader)
             self.orders.ignore_changes_since(settings, numbers_too=False)
-            return
+        elif compat.has_live_workers(self.loader):
+            self.source = iter(self.loader)
+        else:
+            self._start_workers(new, workers, skip)
+
+    def _start_workers(self, new: Pass, workers: dict[int, States], skip: int) -> None:
+        """In place of persistent ones, they are seeded as those were, and the sampler as at the pass's start."""
 
         def start_sampler(sampler: Any) -> Iterator:
-            if new.reuses_workers:
+            if new.reused:
                 self.streams.write(new.start)
             indices = iter(sampler)
             deque(islice(indices, skip), maxlen=0)
             return indices
 
+        self.streams.write(new.birth if new.reused else new.start)
         probe = WorkerProbe(self.loader.worker_init_fn, self.loader.collate_fn, workers)
-        late = start_sampler if (new.reuses_workers or skip) and not self.knows_its_position else None
+        late = start_sampler if (new.reused or skip) and not self.knows_its_position else None
         self.source = compat.start_workers(self.loader, probe, self._receive, late, skip)
-        if new.reuses_workers and late is None:
+        if new.reused and late is None:
             self.streams.write(new.start)
 
-    def seed_workers_from(self, states: States) -> None:
-        """A DataLoader whose ``__iter__`` is a generator draws its workers' seed only at the first fetch.
-
-        In the middle of a pass the stopped run drew none, so that draw is made from a copy of the stream.
-        """
-        if isinstance(self.loader, DataLoader) and isinstance(self.source, GeneratorType):
-            self._seed_source = states.get("torch" if self.loader.generator is None else ".generator")
+    def _receive(self, data: Any) -> Any:
+        return self.current.log.take(self.current.count, data) if isinstance(data, Tagged) else data
 
     def fetch(self) -> Any:
         current = self.current
@@ -274,7 +247,7 @@ class LoaderTap:
         settings = None if self._has_fetched else self.orders.settings(unchanged_too=True)
         before = self.streams.read()
         try:
-            batch = next(self.source) if self._seed_source is None else self._first_after_jump(self._seed_source)
+            batch = next(self.source)
         except StopIteration:
             current.ended = True
             raise
@@ -288,40 +261,46 @@ class LoaderTap:
         self._has_fetched = True
         if settings is not None:
             self.orders.ignore_changes_since(settings, numbers_too=self.is_indexed or self.knows_its_position)
-        names = drawn(before, self.after_fetch)
-        if current.count == 0:
-            current.note_draw(before)
-        elif names:
-            current.note_draw({name: before[name] for name in names})
-            current.drew_late |= any(name in GLOBAL_STREAMS for name in names)
+        current.note_draws(before, self.after_fetch)
         if takes_snapshot:
             current.note_snapshot(snapshot, _KEPT_SNAPSHOTS + self.round - 1)
         current.count += 1
-        current.last_batch = BatchFingerprint(batch)
+        self.last_batch = BatchFingerprint(batch)
         return batch
 
-    def _forget_loaded_state(self) -> None:
-        streams = compat.hugging_face_streams(self.loader)
-        for stream in streams:
-            stream.load_state_dict(None)
-        if streams and compat.has_live_workers(self.loader):  # their copies can only be replaced
-            self.carried = {"persistent": True, "drained": self._is_drained()}
-            compat.drop_iterator(self.loader)
+    def state(self, finished: bool) -> dict[str, Any]:
+        """The position in this pass, which is ``finished`` if Lightning will take no more batches from it."""
+        current = self.current
+        if self.is_idle:
+            return current.state()
+        native = dict(current.native)
+        # With the look ahead, the loader's present state is one batch too late.
+        if self.knows_its_position and not (native and self.looks_ahead):
+            native[current.count] = deepcopy(self.loader.state_dict())
+        return replace(
+            current,
+            native=native,
+            drained=self._is_drained(),
+            final_orders=self.orders.read() if finished else self.orders.settings(),
+            checksums=self.last_batch.checksums(),
+            workers=self.workers,
+            persistent=self._has_persistent_workers(),
+        ).state()
 
-    def _first_after_jump(self, seed_source: bytes) -> Any:
-        self._seed_source = None
-        with ExitStack() as undo:
-            shadow(undo, self.loader, "generator", torch_generator(seed_source))
-            return next(self.source)
+    def jumped_again(self) -> bool:
+        """At the end of a pass: whether it was just as short as the rest of the pass that was resumed."""
+        return self.current.ended and self.current.count == self._rest_after_jump
 
-    def _receive(self, data: Any) -> Any:
-        return self.worker_log.take(self.current.count, data) if isinstance(data, Tagged) else data
+    def close(self) -> None:
+        self.source = iter(())
+        self.queue = []
+        self.last_batch = BatchFingerprint()
 
     def _has_persistent_workers(self) -> bool:
         return bool(self.workers and self.loader.persistent_workers)
 
     def _is_drained(self) -> bool:
-        return self.current.ended or self.current.count == length_of(self.loader)
+        return self.current.ended or self.current.count == self.length
 
 
 class StatefulTap(LoaderTap):
@@ -331,7 +310,7 @@ class StatefulTap(LoaderTap):
 
     def state_dict(self) -> Any:
         # An idle StatefulDataLoader would start a pass to answer.
-        idle = self.is_paused or self.carried is not None
+        idle = self.is_paused or self.is_idle
         return (self._given or {}) if idle else self.loader.state_dict()
 
     def load_state_dict(self, state: Any) -> None:

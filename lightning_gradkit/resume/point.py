@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.names import short_list
 from ..core.sample import is_readable
 from ..core.storable import storable
 from ..legacy.resume_points import from_version_1
@@ -92,8 +94,15 @@ def brief(error: Exception) -> str:
     return describe_error(error, _ERROR_LENGTH)
 
 
+def or_unreadable(read: Callable[[], Point]) -> Point:
+    """A checkpoint without a position is better than none: Lightning resumes from it in its own way."""
+    try:
+        return read()
+    except Exception as error:  # noqa: BLE001 - after a fault, a loader or the device may raise anything
+        return unreadable(error)
+
+
 def unreadable(error: Exception) -> Point:
-    """In place of a point that could not be read. Lightning resumes from such a checkpoint in its own way."""
     return Point(problems=[f"the position could not be read when it was saved ({brief(error)})"])
 
 
@@ -144,6 +153,15 @@ def pack(point: Point) -> dict[str, Any]:
         "values": torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8),
         "objects": writer.objects,
     }
+
+
+def has_position(packed: dict[str, Any] | None) -> bool:
+    return packed is not None and not (packed["stage"] == FRESH and packed.get("problems"))
+
+
+def absent_ranks(ranks: list[Any]) -> str:
+    """Names those that took no part in the save, or could not read their point."""
+    return short_list([str(rank) for rank, each in enumerate(ranks) if not has_position(each)])
 
 
 def unpack(packed: dict[str, Any]) -> Point:

@@ -5,6 +5,7 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ..engine.framework import pl
 
 States = dict[str, Any]
 GLOBAL_STREAMS = ("python", "numpy", "torch")
+MODULE_STREAMS = ".0."  # how the names of the module's own begin, in ``Recorder.other_streams``
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, SobolEngine)
 NOT_THE_USERS = (pl.Trainer, pl.loggers.Logger)  # no walk enters these
 
@@ -222,28 +224,22 @@ class WorkerProbe:
         return Tagged(batch, self._worker, {n: before[n] for n in names}, {n: self._latest[n] for n in names})
 
 
+@dataclass
 class WorkerLog:
-    """What one set of workers reported: enough to restart them at a pass's start or near its position."""
+    """What one set of workers reported, by worker: enough to restart them at a pass's start or near its position."""
 
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
-        state = state or {}
-        self.latest: dict[int, States] = dict(state.get("latest", {}))
-        self.first: dict[int, States] = dict(state.get("first", {}))
-        self.recent: dict[int, list[tuple[int, States]]] = dict(state.get("recent", {}))
-        # Workers that have prefetched for a pass that was cut short, and have not reported since.
-        self.unknown: list[int] = list(state.get("unknown", []))
+    latest: dict[int, States] = field(default_factory=dict)
+    first: dict[int, States] = field(default_factory=dict)  # in this pass
+    recent: dict[int, list[tuple[int, States]]] = field(default_factory=dict)  # before a batch, with its number
+    # Workers that have prefetched for a pass that was cut short, and have not reported since.
+    unknown: list[int] = field(default_factory=list)
 
     @property
     def drew(self) -> bool:
         return any(self.latest.values())
 
-    def state(self) -> dict[str, Any]:
-        return {name: value.copy() for name, value in vars(self).items()}
-
-    def new_pass(self, drained: bool) -> None:
-        self.first = {}
-        self.recent = {}
-        self.unknown = [] if drained or not self.drew else list(self.latest)
+    def for_next_pass(self, drained: bool) -> "WorkerLog":
+        return WorkerLog(dict(self.latest), unknown=[] if drained or not self.drew else list(self.latest))
 
     def take(self, number: int, tagged: Tagged) -> Any:
         worker = tagged.worker

@@ -264,6 +264,7 @@ def test_persistent_validation_workers_draw_no_second_seed():
             return DataLoader(Samples(4, augment=False), batch_size=4, num_workers=1, persistent_workers=True)
 
     check_stops(shuffled(), [7], model=Persistent)
+    check_stops(shuffled(), [1], hook="on_validation_batch_end", model=Persistent, max_epochs=2)
 
 
 def test_used_batches_are_skipped_without_loading():
@@ -404,7 +405,27 @@ def test_a_data_modules_own_generator():
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch + torch.rand((), generator=self.generator)
 
+    class EndsBatch(Noisy):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            pass  # a resume transfers the stopped batch again, for this hook
+
     check_stops(Augments, [7])
+    check_stops(Augments, [3], model=EndsBatch, max_epochs=1)
+
+
+def test_a_validation_that_is_made_again_draws_from_the_modules_generator_once():
+    class Shares(Validated):
+        def __init__(self):
+            super().__init__()
+            self.generator = random.Random(2)
+
+        def loss(self, batch):
+            return super().loss(batch) * self.generator.random()
+
+        def validation_step(self, batch):
+            super().validation_step(batch + self.generator.random())
+
+    check_stops(shuffled(), [1], hook="on_validation_batch_end", model=Shares, max_epochs=2)
 
 
 def test_refuses_bad_arguments():

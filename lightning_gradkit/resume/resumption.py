@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,68 +12,81 @@ from torch.nn.parallel import DistributedDataParallel
 from ..core.devices import set_generator_state
 from ..core.reachable import readable_path
 from ..engine.callback import KitCallback
-from ..engine.compat import callback_metrics
-from ..engine.coordinator import members_of
+from ..engine.compat import callback_metrics, is_sharded
+from ..engine.coordinator import callbacks_of, members_of
 from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import callbacks, compat, weights
-from .batch_progress import MODULE_STREAMS
 from .fast_forward import ACCUMULATION, FastForward, adapt_to_layout
-from .held_state import only_metrics
-from .point import EPOCH_ENDING, EPOCH_OVER, TRAINED, VALIDATED, Point
+from .held_state import HeldState, only_metrics
+from .point import EPOCH_ENDING, EPOCH_OVER, TRAINED, VALIDATED, Point, absent_ranks, has_position, unpack
 from .recorder import Recorder
 from .self_check import SelfCheck, start_epoch_again
-from .streams import Streams
+from .streams import MODULE_STREAMS, Streams
 
 
-class Replay:
-    """Stands in for Lightning's own restart, until the first new batch. The methods are in the order of a resume.
+class Resumption:
+    """Stands in for Lightning's own restart, in four steps. The recorder is paused until the third has ended.
 
     Args:
-        recorder: The fit's, which is paused until the run stands at the point.
-        undo: Takes the wrappers off.
-        point: Where to resume. A rank whose point is not in the checkpoint is given one that is not its ``own``.
-        own: See ``point``.
-        check: None if the checkpoint has no fingerprints.
-        mode: How to pass over used batches.
-        repeat_hooks: Whether to call ``on_train_epoch_start`` again.
-        report: Receives the reasons why the resume is not exact, if any, each time that some may be known.
+        ranks: Each rank's point, as ``checkpoint`` stores it.
+        report: Receives the reasons why the resume is not exact, if any, after the third step and the fourth.
     """
+
+    # 1. While the checkpoint is being loaded: choose this rank's point.
 
     def __init__(
         self,
         recorder: Recorder,
         undo: ExitStack,
-        point: Point,
-        *,
-        own: bool,
-        check: SelfCheck | None,
-        mode: str,
-        repeat_hooks: bool,
+        checkpoint: dict[str, Any],
+        ranks: list[Any],
+        fast_forward: str,
+        repeat_epoch_start: bool,
         report: Callable[[list[str]], None],
     ) -> None:
         self._recorder = recorder
-        self._trainer = recorder.trainer
+        self._trainer = trainer = recorder.trainer
         self._loops = recorder.loops
-        self._point = point
-        self._own = own
-        self._check = check
-        self._mode = mode
-        self._repeat_hooks = repeat_hooks
+        self._undo = undo
+        self._fast_forward = fast_forward
+        self._repeat_epoch_start = repeat_epoch_start
         self._report = report
-        self._problems = list(point.problems)
-        self._last_batch: dict[int, Any] = {}  # by loader, for the module's on_train_batch_end
         self._awaits_first_batch = True
-        recorder.pause()
-        self._loops.listen(
-            undo, run=self._run, start_epoch=self._start_epoch, reset_epoch=self._keep_counters, open_epoch=self._open
-        )
-        wrap(undo, self._trainer.strategy, "on_train_batch_start", self._check_first_batch)  # after everyone else's
 
-    # 1. Before on_train_start: the counters.
+        rank = trainer.global_rank
+        first = unpack(next(each for each in ranks if each is not None))
+        self._is_own = rank < len(ranks) and has_position(ranks[rank])  # or else it borrows the first rank's
+        self._point = point = unpack(ranks[rank]) if self._is_own else first
+        self._problems = point.problems
+        absent = absent_ranks(ranks)
+        if absent and (trainer.is_global_zero or not self._is_own):
+            self._problems.append(
+                f"the checkpoint lacks the state of rank {absent}, as one rank saved it without the others"
+            )
+        has_same_ranks = len(ranks) == trainer.world_size
+        if absent or not has_same_ranks:
+            point.rank_states = {}
+            point.held = only_metrics(point.held) if self._is_own else {}
+        else:  # Lightning loads the callbacks' states after this
+            stored = checkpoint["callbacks"]
+            for key, state in (first.callbacks or {}).items():
+                stored[key] = {**stored.get(key, {}), **state}
+        if point.stopped_by == callbacks.EARLY_STOPPING and not callbacks_of(trainer, pl.callbacks.EarlyStopping):
+            point.stopped_by = None  # the script means to go on
+
+        self._check = None
+        has_same_shards = not is_sharded(trainer) or (self._is_own and has_same_ranks)
+        if point.fingerprints and first.fingerprints and has_same_shards:  # version 1 has none
+            self._check = SelfCheck(trainer, checkpoint, point.fingerprints, first.fingerprints)
+        recorder.pause()
+        self._loops.listen(undo, run=self._run, start_epoch=self._start_epoch)
+        wrap(undo, trainer.strategy, "on_train_batch_start", self._start_batch)  # after everyone else's
+
+    # 2. Before on_train_start: set the counters.
 
     def _run(self, run: Callable) -> None:
-        self._set_counters()
+        self._loops.set_counters(self._point)
         callbacks.load_rank_states(self._trainer, self._point.rank_states)
         if self._trainer.is_global_zero and _regroups_gradients(self._trainer):
             self._problems.append(
@@ -86,31 +98,43 @@ class Replay:
         if self._recorder.is_paused and self._check is not None:  # the run had reached its end already
             self._check.put_back(validates_again=False)
 
-    def _set_counters(self) -> None:
-        self._loops.place(self._point.epoch, self._point.is_inside_epoch, self._point.counters)
-
-    # 2. In place of the epoch's start: the weights and the loaders. If the epoch was over, all the rest too.
+    # 3. In place of the first epoch's start: restore all else, and finish the stopped batch or epoch.
 
     def _start_epoch(self, start: Callable) -> None:
-        if not self._recorder.is_paused or self._loops.unheard(up_to="start_epoch"):
-            return start()
+        loops = self._loops
+        if not self._recorder.is_paused or loops.unheard(up_to="start_epoch"):
+            start()
+            return
         point = self._point
         if self._check is not None:
             self._check.put_back(validates_again=point.stage == TRAINED and point.validating)
-        self._recorder.note_start()
+        self._recorder.with_held_state(HeldState.begin)
         self._rebuild_loaders()
         self._position_loaders()
+        self._note_differences()
+        self._restore_validation_workers()
+        self._restore_module()
+        self._restore_trainer()
+        self._restore_streams()
+
+        if point.module_hook is not None:
+            self._end_module_batch(point.module_hook["outputs"])
         if point.is_inside_epoch:
-            return None
-        self._restore_state()
-        if point.stage == EPOCH_ENDING:
-            self._loops.finish_epoch(
-                point.epoch, [each.kit_end_epoch for each in members_of(self._trainer, KitCallback)]
-            )
-        self._hand_over(EPOCH_OVER)
-        if self._trainer.should_stop and self._loops.fit.done:
-            raise StopIteration  # which ends Lightning's loop
-        return start()
+            loops.continue_epoch(self._undo, point)
+        elif point.stage == EPOCH_ENDING:
+            loops.finish_epoch(point.epoch, [each.kit_end_epoch for each in members_of(self._trainer, KitCallback)])
+            point.stage = EPOCH_OVER
+
+        # From here on, the recorder follows the run as it would have followed the stopped one.
+        self._recorder.go_on(point)
+        self._point = Point(other_streams=point.other_streams)  # the rest may be as large as the gradients
+        self._report(self._problems)
+        if point.stage in (TRAINED, VALIDATED):
+            loops.finish_batch(validate=point.stage == TRAINED)
+        elif point.stage == EPOCH_OVER:
+            if self._trainer.should_stop and loops.fit.done:
+                raise StopIteration  # which ends Lightning's loop
+            start()
 
     def _rebuild_loaders(self) -> None:
         point = self._point
@@ -121,81 +145,44 @@ class Replay:
         changes = adapt_to_layout(point, self._trainer, self._recorder.taps)
         if changes:
             self._problems += changes
-            self._set_counters()
+            self._loops.set_counters(point)
             point.held = only_metrics(point.held)
-        if (changes or not self._own) and self._mode == "auto":
-            self._mode = "skip"  # there is no batch to compare with
+        if changes or not self._is_own:  # there is no batch to compare with
+            point.loaders = [{**each, "checksums": []} for each in point.loaders]
+            if self._fast_forward == "auto":
+                self._fast_forward = "skip"
 
     def _position_loaders(self) -> None:
+        point = self._point
         taps = self._recorder.taps
         # In epoch 0 Lightning starts the workers before the hooks, in later epochs after them.
-        early = [index for index, each in enumerate(taps) if each.workers and self._point.epoch == 0]
+        early = [index for index, each in enumerate(taps) if each.workers and point.epoch == 0]
         for index in early:
             self._position_loader(index)
-        if self._point.is_inside_epoch and self._repeat_hooks:
-            start_epoch_again(self._trainer, self._point.epoch_streams)
+        if point.is_inside_epoch and self._repeat_epoch_start:
+            start_epoch_again(self._trainer, point.epoch_streams)
         for index in range(len(taps)):
             if index not in early:
                 self._position_loader(index)
 
     def _position_loader(self, index: int) -> None:
         point = self._point
-        tap = self._recorder.taps[index]
-        state = point.loaders[index] if self._own else {**point.loaders[index], "checksums": []}
-        forward = FastForward(self._trainer, tap, state, self._mode)
-        wants_batch = point.module_hook is not None
-        if wants_batch or (point.is_inside_epoch and not point.counters["last_batch"]):
-            ahead = point.ahead[index]
-            batches = forward.into_the_pass(keep=ahead + wants_batch)
-            if len(batches) < ahead:
-                self._problems.append("the loader's own state lies past a batch that was never trained on")
-            if len(batches) > ahead:
-                self._last_batch[index] = batches.pop(0)
-            tap.held = batches
+        forward = FastForward(self._trainer, self._recorder.taps[index], point.loaders[index], self._fast_forward)
+        wants_last_batch = point.module_hook is not None
+        if wants_last_batch or (point.is_inside_epoch and not point.counters["last_batch"]):
+            forward.into_the_pass(point.ahead[index], wants_last_batch)
         else:
             forward.past_the_end()
-        tap.is_paused = True
         self._problems += forward.problems
 
-    # 3. In place of the epoch loop's start: all other state, and the rest of the stopped batch.
-
-    def _keep_counters(self, reset: Callable) -> None:
-        if not self._recorder.is_paused:
-            reset()
-
-    def _open(self, open_epoch: Callable, fetcher: Any) -> None:
-        if not self._recorder.is_paused or self._loops.unheard(up_to="start_epoch"):
-            return open_epoch(fetcher)
-        point = self._point
-        then = point.layout[ACCUMULATION]
+    def _note_differences(self) -> None:
+        """All hooks that may set the accumulation, the weights or the rates have run by now."""
+        then = self._point.layout[ACCUMULATION]
         now = self._trainer.accumulate_grad_batches
-        if then != now:
+        if then != now and self._point.is_inside_epoch:
             self._problems.append(f"accumulate_grad_batches changed from {then} to {now}")
-        self._loops.reopen_fetcher(point.fetcher, open_epoch, finished=point.counters["last_batch"])
-        self._restore_state()
-        if point.module_hook is not None:
-            self._end_module_batch(point.module_hook["outputs"])
-        self._hand_over(point.stage)
-        if point.stage in (TRAINED, VALIDATED):
-            self._loops.finish_batch(validate=point.stage == TRAINED)
-        return None
-
-    def _restore_state(self) -> None:
-        point = self._point
-        trainer = self._trainer
         if self._check is not None:
             self._problems += self._check.differences()
-        self._restore_validation_workers()
-        self._restore_module()
-        callback_metrics(self._loops.trainer).update(point.metrics)
-        self._loops.restore_epoch_sums(point.epoch_sums)
-        weights.set_rates(trainer, point.rates)
-        if point.gradients:
-            compat.restore_gradients(trainer, point.gradients)
-        self._restore_streams()
-        if point.stopped_by is not None:
-            trainer.should_stop = True
-            pl.utilities.rank_zero_info(f"gradkit: {point.stopped_by} had ended this run, so it trains no further.")
 
     def _restore_validation_workers(self) -> None:
         if self._point.validation_workers is None:
@@ -221,6 +208,18 @@ class Replay:
         failure = self._recorder.with_held_state(lambda state: self._problems.extend(state.write(held)))
         self._problems += failure
 
+    def _restore_trainer(self) -> None:
+        point = self._point
+        trainer = self._trainer
+        callback_metrics(trainer).update(point.metrics)
+        self._loops.restore_epoch_sums(point.epoch_sums)
+        weights.set_rates(trainer, point.rates)
+        if point.gradients:
+            compat.restore_gradients(trainer, point.gradients)
+        if point.stopped_by is not None:
+            trainer.should_stop = True
+            pl.utilities.rank_zero_info(f"gradkit: {point.stopped_by} had ended this run, so it trains no further.")
+
     def _restore_streams(self) -> None:
         point = self._point
         self._recorder.other_streams().write(point.other_streams)
@@ -230,20 +229,20 @@ class Replay:
         kind, state = point.device
         if kind != device.type:
             self._problems.append(f"the device changed from {kind} to {device.type}")
-        elif self._own:
+        elif self._is_own:
             set_generator_state(device, state)
-        if not self._own:  # or it would share its dropout with the rank that it borrowed from
+        if not self._is_own:  # or it would share its dropout with the rank that it borrowed from
             torch.manual_seed(int(torch.randint(2**62, ())) + self._trainer.global_rank)
 
     def _end_module_batch(self, outputs: Any) -> None:
         """Checkpoints are saved before the module's own ``on_train_batch_end``, where an EMA is updated."""
         device = self._trainer.strategy.root_device
         outputs = apply_to_collection(outputs, Tensor, lambda tensor: tensor.to(device))
-        if len(self._last_batch) == len(self._recorder.taps):
-            host = Streams()
-            states = host.read()
-            batch = self._loops.to_device([part for _, part in sorted(self._last_batch.items())])
-            host.write(states)  # the transfer hooks may augment
+        taps = self._recorder.taps
+        parts = [tap.queue.pop(0) for tap, ahead in zip(taps, self._point.ahead, strict=True) if len(tap.queue) > ahead]
+        if len(parts) == len(taps):
+            batch = self._loops.to_device(parts)
+            self._restore_streams()  # the transfer hooks may augment
             self._loops.end_module_batch(outputs, batch)
             return
         try:
@@ -252,21 +251,15 @@ class Replay:
         except (TypeError, AttributeError):
             self._problems.append("the module's on_train_batch_end needs a batch that cannot be read again")
 
-    def _hand_over(self, stage: str) -> None:
-        self._recorder.go_on(replace(self._point, stage=stage))
-        self._point = Point(other_streams=self._point.other_streams)  # it may hold gradients
-        self._last_batch = {}
-        self._report(self._problems)
+    # 4. After the hooks of the first new batch's start: check what only they could have mended.
 
-    # 4. After the hooks of the first new batch's start: what only they could have mended.
-
-    def _check_first_batch(self, hook: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _start_batch(self, hook: Callable, *args: Any, **kwargs: Any) -> Any:
         if self._awaits_first_batch:
             self._awaits_first_batch = False
             problems = [] if self._check is None else self._check.at_first_batch()
             missing = self._point.other_streams.keys() - self._recorder.other_streams().read().keys()
-            for name in sorted(name for name in missing if name.startswith(MODULE_STREAMS))[:1]:
-                what = readable_path(name.removeprefix(MODULE_STREAMS))
+            if modules := [name.removeprefix(MODULE_STREAMS) for name in missing if name.startswith(MODULE_STREAMS)]:
+                what = readable_path(min(modules))
                 problems.append(f"the module's {what} does not exist yet to be restored (make it in __init__)")
             self._report(problems)
         return hook(*args, **kwargs)
