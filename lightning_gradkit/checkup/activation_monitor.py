@@ -15,7 +15,7 @@ from ..engine.callback import KitCallback, Metrics
 from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import compat
-from .parts import Parts, main_output, parent_of, unit_peaks
+from .inspection import by_name, main_output, parent_of, unit_peaks
 from .tracer import Compilation, Tracer
 
 _MAX_LAYERS = 32
@@ -84,7 +84,7 @@ class ActivationMonitor(KitCallback):
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         patterns = [pattern for group in self.groups.values() for pattern in group]
-        check_patterns("groups", patterns, list(Parts(pl_module, []).parameters))
+        check_patterns("groups", patterns, list(by_name(pl_module.named_parameters())))
         if trainer.is_global_zero:
             self._compilation = Compilation(pl_module)
             wrap(self.kit_undo, trainer.strategy, "training_step", partial(self._training_step, self._compilation))
@@ -101,7 +101,6 @@ class ActivationMonitor(KitCallback):
             with compilation.watching():
                 return step(*args, **kwargs)
         self._is_due = False
-        compilation.search()
         self._name_layers(compilation.root)
         self._activities = {}
         with Tracer(compilation, self._on_layer).watching():
@@ -112,16 +111,16 @@ class ActivationMonitor(KitCallback):
         warn(f"ActivationMonitor logs nothing: {reason}.")
 
     def _name_layers(self, root: nn.Module) -> None:
-        parts = Parts(root, [])
-        names = list(parts.parameters)
+        modules = by_name(root.named_modules())
+        names = list(by_name(root.named_parameters()))
         layers = group_layers(names, self.groups, self.depth, self.max_layers)
         self._layer_of = {}
         for name, layer in zip(names, layers, strict=True):
             owner = parent_of(name).partition(".parametrizations.")[0]
             if owner:
-                self._layer_of.setdefault(id(parts.modules[owner]), layer)
+                self._layer_of.setdefault(id(modules[owner]), layer)
 
-    def _on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
         features = main_output(output)
         if features is None or id(module) not in self._layer_of:
             return

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,14 @@ from ..core import arguments
 from ..core.names import matches, short_list
 from ..core.warning import warn
 from ..engine.callback import KitCallback
-from ..engine.collectives import gather_on_rank_zero, has_ranks
+from ..engine.collectives import has_ranks
 from ..engine.compat import is_accumulating, logger_step
 from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import compat
 from .checks import CHECKS, Checks
 from .run import EARLY_STEPS, WatchedRun
-from .tracer import Tracer
 
-_CHECK_NAMES = tuple(check.name for check in CHECKS)
 _ANNOUNCE_AFTER = 8  # steps, by when it is known which checks cannot run
 _FIRST_STEPS = 32
 _REVIEW_AT_FIRST = 4  # steps between reviews, also within a look
@@ -32,13 +30,11 @@ _REVIEW_EARLY = 16
 _REVIEW_LATER = 100  # rounded up to a log step
 _POLL_EVERY = 16  # steps between two tests for a thaw, beside the one at the start of each epoch
 _VALIDATIONS_TRACED = 3
-_TRAINING_TRACE = "begin_trace", "on_layer", "on_call", "end_trace"
-_VALIDATION_TRACE = "begin_validation_trace", "on_validation_layer", "on_validation_call", "end_validation_trace"
 
 
 def _entry(value: Any) -> str:
     check, colon, pattern = str(value).partition(":")
-    check = arguments.choice("ignore", check.replace("-", "_"), _CHECK_NAMES)
+    check = arguments.choice("ignore", check.replace("-", "_"), CHECKS)
     if colon and not pattern.strip():
         raise ValueError(f"ignore={value!r} names nothing after the colon. Write {check!r}, or '{check}:head'.")
     return check + colon + pattern.strip()
@@ -78,15 +74,15 @@ class Checkup(KitCallback):
 
     kit_state_version = 2
     _step_patch: ExitStack | None = None  # only during a look
-    _validation_trace: ExitStack | None = None
 
     def __init__(self, ignore: str | Sequence[str] | None = ()) -> None:
         super().__init__()
         self.ignore = tuple(map(_entry, arguments.listed(ignore)))
         self._make_run: Callable[..., WatchedRun] = WatchedRun
-        self._checks = Checks([])
+        self._checks = Checks()
         self._run: WatchedRun | None = None
         self._steps = 0
+        self._validation_trace = ExitStack()
         self._wants_trace = False
         self._wants_gradients = False
         self._announced: set[str] = set()  # as not run, before a resume
@@ -111,25 +107,26 @@ class Checkup(KitCallback):
         self.not_run = dict(state["not_run"])
         self._stored = dict(state.get("stored", {}))
 
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._steps = 0
+        self._checks = Checks()
+        names = [name for name in CHECKS if name not in self.ignore]
+        try:
+            compat.check_requirements("Checkup")
+            self._run = self._make_run(trainer, self.kit_undo)
+            self._checks.start(self._run, names)
+        except Exception as error:  # noqa: BLE001 - an observer must not end the run
+            self._run = None
+            self._checks.not_run = dict.fromkeys(names, str(error))
+            if trainer.is_global_zero:
+                warn(f"No check of the checkup runs, and training goes on. {error}")
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Under FSDP, the checkpoint is loaded only after ``on_fit_start``."""
         self._announced = set(self.not_run)
         self.not_run = {}
         if self._run is not None:
             self._run.stored = self._stored
-
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._steps = 0
-        self._checks = Checks([name for name in _CHECK_NAMES if name not in self.ignore])
-        try:
-            compat.check_requirements("Checkup")
-            self._run = self._make_run(trainer, self.kit_undo)
-            self._checks.start(self._run)
-        except Exception as error:  # noqa: BLE001 - an observer must not end the run
-            self._run = None
-            self._checks.not_run = dict.fromkeys(self._checks.names, str(error))
-            if trainer.is_global_zero:
-                warn(f"No check of the checkup runs, and training goes on. {error}")
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -138,47 +135,29 @@ class Checkup(KitCallback):
 
     @_guarded
     def _begin_batch(self, run: WatchedRun, batch: Any, batch_idx: int) -> None:
-        if (batch_idx == 0 or self._steps % _POLL_EVERY == 0) and run.note_new_arrangement():
-            run.begin_look()
+        trainer = run.trainer
+        if (batch_idx == 0 or self._steps % _POLL_EVERY == 0) and run.begin_look_if_changed():
             self._checks.tell("begin_look")
         if batch_idx == 0:
             self._checks.tell("begin_epoch")
-        if batch_idx + 1 == run.trainer.num_training_batches:
+        if batch_idx + 1 == trainer.num_training_batches:
             self._checks.tell("before_last_batch")
-        if run.is_looking:
+        is_looking = run.is_looking
+        if is_looking:
             self._checks.tell("before_batch", batch, batch_idx)
             if self._step_patch is None:
                 run.compilation.note_unwatched_compiles()
                 self._step_patch = ExitStack()
-                wrap(self._step_patch, run.trainer.strategy, "training_step", self._run_step)
-        elif self._step_patch is not None and not run.compilation.has_hidden_parts:  # else it would compile again
+                wrap(self._step_patch, trainer.strategy, "training_step", self._run_step)
+        elif self._step_patch is not None and not run.compilation.has_hidden_code:  # else it would compile again
             self._lift_patch()
         self._wants_trace = False
-        self._wants_gradients = (
-            run.is_looking or bool(run.without_gradient) or len(run.stepped) < len(run.trainer.optimizers)
-        )
-        is_measured = run.is_traced_step or (run.is_warming_up and self._is_review(run.trainer, self._steps + 1))
-        if is_measured and run.trainer.is_global_zero and not is_accumulating(run.trainer):
+        self._wants_gradients = is_looking or bool(run.without_gradient) or len(run.stepped) < len(trainer.optimizers)
+        is_traced = is_looking and run.is_traced_step
+        is_measured = is_traced or (run.is_warming_up and self._is_review(trainer, self._steps + 1))
+        if is_measured and trainer.is_global_zero and not is_accumulating(trainer):
             run.before_update()
-            self._wants_trace = run.is_traced_step
-
-    def on_validation_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._end_validation_trace()
-        if self._run is not None and trainer.is_global_zero:
-            self._checks.tell("before_validation_batch", batch, batch_idx, dataloader_idx)
-            if self._run.validations_traced < _VALIDATIONS_TRACED:
-                self._validation_trace = ExitStack()
-                self._watch(self._validation_trace, _VALIDATION_TRACE, batch)
-
-    def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        self._end_validation_trace()
-
-    def _end_validation_trace(self) -> None:
-        if self._validation_trace is not None:
-            self._validation_trace.close()
-            self._validation_trace = None
+            self._wants_trace = is_traced
 
     def _lift_patch(self) -> None:
         if self._step_patch is not None:
@@ -188,27 +167,42 @@ class Checkup(KitCallback):
     def _run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._run is None or self._run.compilation.encloses_step():
             return step(*args, **kwargs)
-        events = _TRAINING_TRACE if self._wants_trace and self._run.has_trained else None
-        self._run.has_trained = True
-        self._wants_trace = False  # a closure may run the step several times
         with ExitStack() as stack:
-            self._watch(stack, events, args[0] if args else None)
+            self._watch_training(stack, args[0] if args else None)
             return step(*args, **kwargs)
 
     @_guarded
-    def _watch(self, run: WatchedRun, stack: ExitStack, events: tuple[str, ...] | None, batch: Any) -> None:
-        """Trace until ``stack`` closes. Without events, and at the first step, only detect compiled code."""
-        if events is None or not run.compilation.has_run:
+    def _watch_training(self, run: WatchedRun, stack: ExitStack, batch: Any) -> None:
+        """The first step is not traced, as it shows what gets compiled."""
+        if self._wants_trace and run.has_trained:
+            self._checks.trace(stack, run, batch)
+        else:
             stack.enter_context(run.compilation.watching())
-            return
-        begin, on_layer, on_call, end = events
-        run.compilation.search()
-        run.validations_traced += events is _VALIDATION_TRACE
-        run.mark_fields(batch)
-        self._checks.tell(begin, batch)
-        stack.callback(self._checks.tell, end)
-        run.tracer = Tracer(run.compilation, partial(self._checks.tell, on_layer), self._checks.caller(on_call, run))
-        stack.enter_context(run.tracer.watching())
+        run.has_trained = True
+        self._wants_trace = False  # a closure may run the step several times
+
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._validation_trace.close()  # a step that fetches its own batches ends without its hook
+        if trainer.is_global_zero:
+            self._begin_validation_batch(batch, batch_idx, dataloader_idx)
+
+    @_guarded
+    def _begin_validation_batch(self, run: WatchedRun, batch: Any, batch_idx: int, loader_index: int) -> None:
+        self._checks.tell("before_validation_batch", batch, batch_idx, loader_index)
+        if not run.compilation.has_run:
+            self._validation_trace.enter_context(run.compilation.watching())
+        elif run.validations_traced < _VALIDATIONS_TRACED:
+            run.validations_traced += 1
+            self._checks.trace(self._validation_trace, run, batch)
+
+    def on_validation_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
+        self._validation_trace.close()
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._validation_trace.close()
+        self._checks.tell("end_validation")
 
     # Manual optimization calls the next three from inside a compiled step, which must not depend on our state.
 
@@ -271,10 +265,6 @@ class Checkup(KitCallback):
             run.read()
             self._judge(False)
 
-    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._end_validation_trace()  # a step that fetches its own batches ends without its hook
-        self._checks.tell("end_validation")
-
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._checks.tell("end_epoch")
 
@@ -284,9 +274,9 @@ class Checkup(KitCallback):
         self._announce(trainer, is_settled=True)
 
     def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._end_validation_trace()
+        self._validation_trace.close()
         self._lift_patch()
-        self._checks = Checks([])
+        self._checks = Checks()
         self._run = None
 
     def _is_review(self, trainer: pl.Trainer, steps: int) -> bool:
@@ -300,21 +290,20 @@ class Checkup(KitCallback):
         """A collective, which a rank also enters if its checks have stood down."""
         self._read()
         if has_ranks(trainer):
-            self._checks.compare(gather_on_rank_zero(self._checks.share()) or [])
+            self._checks.compare_ranks()
         self._judge(is_last)
 
     @_guarded
     def _read(self, run: WatchedRun) -> None:
         run.read()
         if run.steps > EARLY_STEPS:
-            run.list_parts()  # a layer may have been added or replaced
+            run.list_model()
 
     @_guarded
     @np.errstate(all="ignore")  # the weights of a ruined run overflow
     def _judge(self, run: WatchedRun, is_last: bool) -> None:
         if run.trainer.is_global_zero and run.looks:
-            self._checks.review(run, is_last)
-            self.checks_run, self.undecided, self.too_short = self._checks.verdicts(run)
+            self.checks_run, self.undecided, self.too_short = self._checks.review(run, is_last)
 
     def _announce(self, trainer: pl.Trainer, is_settled: bool) -> None:
         """Between steps, so that no listener runs inside a trace."""

@@ -1,5 +1,6 @@
 """The base of the checks. Each overrides the events that it needs."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, ClassVar
 
@@ -13,11 +14,13 @@ from .tracer import Call
 class Check:
     """One kind of silent bug. It runs on rank 0 alone, unless it ``shares`` something.
 
-    Most events of a training batch come only during a look, and those of a trace only on a few of its steps.
+    Most events of a training batch come only during a look, and those of a trace only on a few of its steps. A check
+    makes its state in ``begin_fit``, ``begin_look`` or ``begin_trace``, by how long that state is to last.
 
     Attributes:
         needs: "trace", "gradients" or "ratios", each of which some set-ups hide.
         least_steps: A shorter fit gets no verdict.
+        traces: Whether it is shown the traces of "training", of "validation", or both.
         calls: The names of the torch functions that ``on_call`` is shown. None for all.
         applies: False if the run has nothing of the kind, such as a second rank.
         doubt: Why there is no verdict yet, other than too few steps.
@@ -27,6 +30,7 @@ class Check:
     needs: ClassVar[str] = ""
     shares: ClassVar[bool] = False
     least_steps: ClassVar[int] = 3
+    traces: ClassVar[tuple[str, ...]] = ("training",)
     calls: ClassVar[Collection[str] | None] = None
     applies = True
     doubt: str | None = None
@@ -34,20 +38,28 @@ class Check:
 
     def __init__(self, run: WatchedRun) -> None:
         self.run = run
+        self.suspicions: Counter[tuple[str, str]] = Counter()  # by headline and name
 
-    def find(self, names: Collection[str], headline: str, cure: str, details: str = "") -> None:
-        """Report the names that are neither ignored nor reported already. ``{names}`` stands for just those."""
-        if names:
+    def find(self, names: Collection[str], headline: str, cure: str, details: str = "", times: float = 1) -> bool:
+        """Report the names once they have come up so many ``times``. Returns whether any has.
+
+        Those that are ignored or reported already are left out later, and ``{names}`` stands for the rest.
+        """
+        self.suspicions.update((headline, name) for name in names)
+        if proven := [name for name in names if self.suspicions[headline, name] >= times]:
             self.run.found.add(self.name)
-            self.run.waiting.append((self.name, list(names), headline, cure, details))
+            self.run.waiting.append((self.name, proven, headline, cure, details))
+        return bool(proven)
 
-    def conclude(self, names: Collection[str], headline: str, cure: str, details: str = "") -> None:
+    def conclude(self, names: Collection[str], headline: str, cure: str, details: str = "", times: float = 1) -> None:
         """Report the one finding of a check that has no more to say."""
-        self.is_done = True
-        self.find(names, headline, cure, details)
+        self.is_done |= self.find(names, headline, cure, details, times)
+
+    def begin_fit(self) -> None:
+        """The model and its optimizers are set up."""
 
     def begin_look(self) -> None:
-        """The fit has begun, or the model has changed."""
+        """Training has begun, or the model has changed."""
 
     def begin_epoch(self) -> None:
         """An epoch's first batch has been fetched."""
@@ -59,12 +71,12 @@ class Check:
         """An epoch's last batch has been fetched, within a look or not."""
 
     def begin_trace(self, batch: Any) -> None:
-        """A training step is about to be traced."""
+        """A step is about to be traced."""
 
     def on_call(self, call: Call) -> None:
         """A torch function has returned."""
 
-    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
         """A module has returned."""
 
     def end_trace(self) -> None:
@@ -84,18 +96,6 @@ class Check:
 
     def before_validation_batch(self, batch: Any, batch_idx: int, loader_index: int) -> None:
         """A validation batch is on its device."""
-
-    def begin_validation_trace(self, batch: Any) -> None:
-        """A validation step is about to be traced."""
-
-    def on_validation_call(self, call: Call) -> None:
-        """A torch function has returned in validation."""
-
-    def on_validation_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        """A module has returned in validation."""
-
-    def end_validation_trace(self) -> None:
-        """The traced validation step is over."""
 
     def end_validation(self) -> None:
         """The module's ``on_validation_epoch_end`` is about to run."""

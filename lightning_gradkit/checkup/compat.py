@@ -1,15 +1,13 @@
 """Every access to a private part of torch, torchmetrics or Lightning that the checkup makes, each with its reason."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 
 from ..core.requirements import require
 
@@ -19,9 +17,8 @@ _COUNTING_MODES = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode", "Fak
 
 def check_requirements(feature: str) -> None:
     """Those of the tracer. A name that only one check needs raises in that check."""
-    require(feature, torch, "_C._are_functorch_transforms_active", "_C._len_torch_dispatch_stack")
-    require(feature, torch, "_C._get_dispatch_stack_at")
-    require(feature, torch.overrides, "_get_current_function_mode", "_pop_mode_temporarily")
+    require(feature, torch, "_C._are_functorch_transforms_active", "overrides._get_current_function_mode")
+    require(feature, _python_dispatch, "_get_current_dispatch_mode_stack")
     require(feature, checkpoint, "_CachingTorchDispatchMode")
     require(feature, torch.compiler.disable(lambda: None), "_torchdynamo_orig_callable", "_torchdynamo_disable")
 
@@ -48,22 +45,12 @@ def may_add_operations() -> bool:
         return False
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return False
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
     return not any(type(mode).__name__ in _COUNTING_MODES for mode in modes)
 
 
 def current_mode() -> TorchFunctionMode | None:
     return torch.overrides._get_current_function_mode()
-
-
-@contextmanager
-def lifted(mode: TorchFunctionMode) -> Iterator[None]:
-    """Take a mode off the stack for a while, if it is the innermost."""
-    if current_mode() is mode:
-        with torch.overrides._pop_mode_temporarily():
-            yield
-    else:
-        yield
 
 
 def has_backward_hooks(module: nn.Module) -> bool:

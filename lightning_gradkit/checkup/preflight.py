@@ -37,8 +37,8 @@ from ..engine.patches import wrap
 from ..engine.second_run import second_run, step_losses
 from .callback import Checkup
 from .checks.lost_state import LOST, REORDERED, parameter_orders, reordered, unsaved_values
-from .parts import BATCH_NORMS, fields_of, generators_in, is_layer, main_output, only_loader
-from .run import EARLY_STEPS, Samples, WatchedRun
+from .inspection import BATCH_NORMS, Samples, arrays_of, generators_in, is_layer, main_output, only_loader
+from .run import EARLY_STEPS, WatchedRun
 from .tracer import Tracer
 
 if TYPE_CHECKING:
@@ -233,7 +233,7 @@ class _ShortCheckup(Checkup):
 
 def _mixing(run: WatchedRun, batch: Any, batch_idx: int) -> list[str]:
     """Put the second sample in the first one's place. Returns the first layer at which the others' outputs change."""
-    shapes = [tensor.shape for tensor in fields_of(batch).values() if tensor.ndim]
+    shapes = [tensor.shape for tensor in arrays_of(batch)]
     sizes = {shape[0] for shape in shapes}
     if len(sizes) != 1 or (size := sizes.pop()) < 3:
         raise CannotRepeat("the batch has no common first axis of three samples or more")
@@ -241,7 +241,7 @@ def _mixing(run: WatchedRun, batch: Any, batch_idx: int) -> list[str]:
     may_be_time_or_nodes = size in widths or (len(widths) == 1 and widths != {1})
     if may_be_time_or_nodes and size != getattr(only_loader(run.trainer.train_dataloader), "batch_size", None):
         raise CannotRepeat("the batch's first axis may be time, or the nodes of a graph")
-    if any(isinstance(each, BATCH_NORMS) and each.running_mean is None for each in run.parts.modules.values()):
+    if any(isinstance(each, BATCH_NORMS) and each.running_mean is None for each in run.modules.values()):
         raise CannotRepeat("a BatchNorm without running statistics mixes them on purpose")
     other = apply_to_collection(batch, Tensor, lambda each: torch.cat([each[1:2], each[1:]]) if each.ndim else each)
     mixes = []
@@ -259,10 +259,10 @@ def _layer_values(run: WatchedRun, batch: Any, batch_idx: int) -> list[tuple[str
     """Of one step in eval mode, the first layer's input, without a name, and a part of each layer's output."""
     values: list[tuple[str, Tensor]] = []
 
-    def keep(layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def keep(layer: nn.Module, first_input: Any, output: Any) -> None:
         if is_layer(layer) and (features := main_output(output)) is not None:
-            name = run.parts.names.get(id(layer)) or type(layer).__name__
-            first = [("", each) for each in args[:1] if isinstance(each, Tensor) and each.ndim and not values]
+            name = run.name_of(layer) or type(layer).__name__
+            first = [("", first_input)] if isinstance(first_input, Tensor) and first_input.ndim and not values else []
             for key, tensor in [*first, (name, features[..., :16] if features.ndim > 2 else features)]:
                 values.append((key, tensor.detach().float().cpu().clone()))
 

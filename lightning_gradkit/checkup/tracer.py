@@ -10,20 +10,21 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from ..core.names import short_list, without_wrappers
 from ..engine.patches import wrap
 from . import compat
+from .inspection import fields_of
 
 _FRAMES_TO_THE_CALL = 3  # past __torch_function__ and handle_torch_function
 _STEPS = ("training_step", "validation_step")  # of the strategy
@@ -71,6 +72,15 @@ class Call(NamedTuple):
     def input(self) -> Any:
         return self.args[0] if self.args else self.kwargs.get("input")
 
+    @property
+    def target(self) -> Any:
+        return self.argument(1, "target")
+
+    @property
+    def operands(self) -> Sequence[Any]:
+        """The arguments, or the list that a function such as ``cat`` takes."""
+        return self.input if isinstance(self.input, list | tuple) else self.args
+
     def site(self) -> Site:
         """Valid only while a listener is being shown this call."""
         frame: FrameType | None = sys._getframe(1)  # this frame's own locals would form a cycle, and hold the step's
@@ -107,13 +117,30 @@ class Marks(dict):
         return entry[1] if entry is not None and entry[0]() is value else None
 
 
+class Fields(Marks):
+    """For each tensor of a traced step that stems from the batch alone, the path of its field."""
+
+    def __init__(self, batch: Any) -> None:
+        for path, tensor in fields_of(batch).items():
+            self.mark(tensor, path)
+
+    def follow(self, call: Call) -> None:
+        """A field stays one while it is reshaped, reordered or scaled, but goes through no layer."""
+        result = call.input if call.name == "setitem" else call.result
+        if isinstance(result, Tensor) and not result.requires_grad and not call.name.endswith("_like"):
+            paths = [(self.of(each), each) for each in call.operands if isinstance(each, Tensor)]
+            known = [path for path, _ in paths if path is not None]
+            if known and not any(path is None and each.is_floating_point() for path, each in paths):
+                self.mark(result, known[0])
+
+
 class Compilation:
     """Finds the compiled parts of a model. A hook or a mode that reached one would have it compiled again."""
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.has_run = False
-        self.has_hidden_parts = False
+        self.has_hidden_code = False
         self.entries: list[tuple[str, nn.Module, str]] = []  # the attributes through which compiled code is entered
         self._frames_watched = 0  # torch's count of compiled frames, when a step was last watched
         self._may_have_missed = False
@@ -137,24 +164,24 @@ class Compilation:
         """A compiled ``optimizer.step`` takes in its closure, and would be compiled again for each change in us."""
         if not torch.compiler.is_compiling():
             return False
-        self.has_hidden_parts = True
+        self.has_hidden_code = True
         return True
 
     def search(self) -> None:
         modules = list(self.root.named_modules())
         held = [(name, module, key, value) for name, module in modules for key, value in vars(module).items()]
         self.entries = [entry[:3] for entry in held if callable(entry[3]) and compat.is_compiled(entry[3])]
-        self.has_hidden_parts |= self._has_compiled and not self.entries
+        self.has_hidden_code |= self._has_compiled and not self.entries
         if self._may_have_missed:
             self._may_have_missed = False
             kinds = {kind for _, module in modules for kind in type(module).__mro__}
             files = {sys.modules.get(kind.__module__) for kind in kinds if not is_library_class(kind)} - {None}
             values = [value for owner in (*kinds, *files) for value in vars(owner).values()]
-            self.has_hidden_parts |= any(type(value) is FunctionType and compat.is_compiled(value) for value in values)
+            self.has_hidden_code |= any(type(value) is FunctionType and compat.is_compiled(value) for value in values)
 
     @property
     def obstacle(self) -> str | None:
-        if self.has_hidden_parts:
+        if self.has_hidden_code:
             return "it cannot look into a step that calls code compiled by torch.compile"
         names = sorted({without_wrappers(name) or type(module).__name__ for name, module, _ in self.entries})
         return f"it cannot look into {short_list(names)}, compiled by torch.compile" if names else None
@@ -190,12 +217,13 @@ class Tracer(TorchFunctionMode):
     def __init__(
         self,
         compilation: Compilation,
-        on_layer: Callable[[nn.Module, tuple[Any, ...], Any], None] = lambda *_: None,
+        on_layer: Callable[[nn.Module, Any, Any], None] = lambda *_: None,
         on_call: Callable[[Call], None] | None = None,
     ) -> None:
         super().__init__()
         self.is_paused = False
         self.was_blind = False
+        self._called: set[str] = set()
         self._compilation = compilation
         self._on_layer = on_layer
         self._on_call = on_call
@@ -207,11 +235,12 @@ class Tracer(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         compilation = self._compilation
+        compilation.search()
         with ExitStack() as stack:
             stack.callback(self._unhook, self._hooks)
             if compilation.obstacle is None:
                 self._hook(compilation.root.modules())
-            if self._on_call is not None and not compilation.has_hidden_parts:
+            if self._on_call is not None and not compilation.has_hidden_code:
                 for _, module, attribute in compilation.entries:
                     wrap(stack, module, attribute, self._unwatched)
                 compiled = {inner for _, module, _ in compilation.entries for inner in module.modules()}
@@ -222,6 +251,10 @@ class Tracer(TorchFunctionMode):
             stack.enter_context(self._lift)
             with compilation.watching():
                 yield
+
+    def has_called(self, *names: str) -> bool:
+        """Whether the step has called any of these torch functions so far."""
+        return not self._called.isdisjoint(names)
 
     def _hook(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
@@ -252,13 +285,26 @@ class Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
         is_question = name == "backward" or (name in ("__get__", "size", "dim") and not torch.is_tensor(result))
         if not is_question and self._may_look():
-            self._on_call(Call(name.strip("_"), args, kwargs, result))
+            self._called.add(name := name.strip("_"))
+            self._on_call(Call(name, args, kwargs, result))
         return result
+
+    @contextmanager
+    def _lifted(self) -> Iterator[None]:
+        """Leave torch's stack of modes for a while, if this one is the innermost."""
+        is_innermost = compat.current_mode() is self
+        if is_innermost:
+            self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            if is_innermost:
+                self.__enter__()
 
     def _unwatched(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        with compat.lifted(self):
+        with self._lifted():
             return function(*args, **kwargs)
 
     def _may_look(self) -> bool:
@@ -279,7 +325,7 @@ class Tracer(TorchFunctionMode):
             hooked = inside.keys() & self._hooks.keys()
             self._unhook(hooked)
             self._lift.callback(self._hook, [inside[key] for key in hooked])
-            self._lift.enter_context(compat.lifted(self))
+            self._lift.enter_context(self._lifted())
             self._mode_below = compat.current_mode()
 
     def _end_lift(self) -> None:
@@ -292,6 +338,6 @@ class Tracer(TorchFunctionMode):
         self._end_lift()
         if self._may_look():
             self.is_paused = True
-            with compat.lifted(self):
-                self._on_layer(module, args, output)
+            with self._lifted():
+                self._on_layer(module, args[0] if args else None, output)
             self.is_paused = False

@@ -15,22 +15,34 @@ from ...core.reachable import places, readable_path
 from ...core.sample import has_numbers
 from ...engine.framework import pl
 from ..check import Check
-from ..parts import fields_of, is_layer, only_loader
-from ..run import Samples, WatchedRun, rms, sample
+from ..inspection import (
+    BINARY_LOSSES,
+    CLASS_LOSSES,
+    Samples,
+    arrays_of,
+    dataset_name,
+    entries_of,
+    fields_of,
+    is_layer,
+    only_loader,
+    rms,
+    sample,
+    unchanged,
+)
 from ..tracer import Call
 
 _MOST_BATCHES = 64
 _ROW_ENTRIES = 256
 _LEAST_SHARED = 8
 _FAR_OFF = 20
-_CLASS_LOSSES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_DRAWS = ("rand", "rand_like", "randn", "randn_like", "normal", "randint")
 _MOST_ARRAYS = 32
 _FIRST_ITEMS = 8
 
 
 def _row_hashes(batch: Any) -> list[int]:
     """Of all of each sample's fields, as one image may come with another question. Two numbers tell too little."""
-    tensors = [tensor for tensor in fields_of(batch).values() if tensor.ndim and not tensor.is_complex()]
+    tensors = [tensor for tensor in arrays_of(batch) if not tensor.is_complex()]
     count = len(max(tensors, key=Tensor.numel)) if tensors else 0
     tensors = [tensor for tensor in tensors if len(tensor) == count]
     columns = []
@@ -60,21 +72,18 @@ class ValidationData(Check):
 
     name = "validation_data"
     doubt: str | None = "no validation ran"
-    calls = ("rand", "rand_like", "randn", "randn_like", "normal", "randint", "unfold")
+    traces = ("training", "validation")
+    calls = ("unfold",)
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self.applies = run.is_preflight  # or once a validation runs
+    def begin_fit(self) -> None:
+        self.applies = self.run.is_preflight  # or once a validation runs
         self._trained: Counter[int] = Counter()
         self._trained_batches = 0
         self._epochs = 0
         self._validated: set[int] = set()
         self._validated_batches = 0
         self._first_batches: list[Samples] = []  # of the first two validations
-        self._inputs: dict[tuple[int, bool], list[np.ndarray]] = {}  # by the first layer, and whether in validation
-        self._has_input = False
-        self._has_drawn = False  # then the input may be noised on purpose
-        self._rows: set[int] = set()  # of the traced batch
+        self._inputs: dict[tuple[int, str | None, bool], list[np.ndarray]] = {}  # by layer, and whether in training
         self._takes_whole_rows = True
 
     def begin_epoch(self) -> None:
@@ -94,25 +103,23 @@ class ValidationData(Check):
             self._first_batches.append(sample(fields_of(batch)))
 
     def begin_trace(self, batch: Any) -> None:
-        self._has_input = not self.run.trainer.enable_validation
-        self._has_drawn = False
-        self._rows = {len(tensor) for tensor in fields_of(batch).values() if tensor.ndim}
+        self._awaits_first_layer = self.run.trainer.enable_validation
+        self._row_counts = {len(tensor) for tensor in arrays_of(batch)}
 
     def on_call(self, call: Call) -> None:
-        self._has_drawn |= call.name != "unfold"
-        self._takes_whole_rows &= call.name != "unfold" or self._has_input
+        self._takes_whole_rows &= not self._awaits_first_layer
 
-    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not self._has_input and is_layer(module):
-            self._has_input = True
-            if args and has_numbers(args[0]) and args[0].ndim > 1 and len(args[0]) > 1:
-                self._takes_whole_rows &= not self._rows.isdisjoint(args[0].shape[:2])
-            if args and has_numbers(args[0]) and args[0].is_floating_point() and not self._has_drawn:
-                self._inputs.setdefault((id(module), self.run.trainer.training), []).append(sample({0: args[0]})[0])
-
-    begin_validation_trace = begin_trace
-    on_validation_call = on_call
-    on_validation_layer = on_layer
+    def on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
+        run = self.run
+        if not (self._awaits_first_layer and is_layer(module)):
+            return
+        self._awaits_first_layer = False
+        if has_numbers(first_input) and first_input.ndim > 1 and len(first_input) > 1:
+            self._takes_whole_rows &= not self._row_counts.isdisjoint(first_input.shape[:2])
+        may_be_noised = run.tracer.has_called(*_DRAWS)
+        if has_numbers(first_input) and first_input.is_floating_point() and not may_be_noised:
+            seen = self._inputs.setdefault((id(module), run.name_of(module), run.trainer.training), [])
+            seen.append(entries_of(first_input))
 
     def review(self, is_last: bool) -> None:
         trainer = self.run.trainer
@@ -123,12 +130,12 @@ class ValidationData(Check):
         is_split_by_loaders = self._takes_whole_rows and trainer.num_training_batches > 1
         if loader is not None and self._trained and is_split_by_loaders and (details := self._overlap(loader)):
             cure = "Check which dataset each loader is given, and split the data before you make the loaders."
-            self.conclude([type(loader.dataset).__name__], "The model is validated on its training data", cure, details)
-        for (layer, is_training), seen in self._inputs.items():
-            if not is_training and (trained := self._inputs.get((layer, True))) and _are_far_apart(trained, seen):
+            self.conclude([dataset_name(loader)], "The model is validated on its training data", cure, details)
+        for (layer, name, is_training), seen in self._inputs.items():
+            if not is_training and (trained := self._inputs.get((layer, name, True))) and _are_far_apart(trained, seen):
                 ours, theirs = (f"{min(map(min, each)):.3g} to {max(map(max, each)):.3g}" for each in (trained, seen))
                 self.conclude(
-                    [self.run.parts.names.get(layer) or "the first layer"],
+                    [name or "the first layer"],
                     "The inputs are on another scale in validation",
                     "Scale and normalize both in the same way.",
                     f"{{names}} gets {ours} in training, and {theirs} in validation.",
@@ -148,16 +155,11 @@ class ValidationData(Check):
         # Augmentation changes the rows. But a dataset that gives the same labels twice does not make its data up.
         first, second = self._first_batches
         self._first_batches.append({})
-        is_fixed = any(
-            np.array_equal(values, second.get(path, ())) and np.ptp(values) for path, values in first.items()
-        )
+        is_fixed = any(np.ptp(first[path]) for path in unchanged(first, second))
         (ours, trained), (theirs, validated) = _source(only_loader(trainer.train_dataloader)), _source(loader)
         both = np.isin(validated, trained).sum() if is_fixed and ours is theirs else 0
-        return (
-            "Both loaders read the same items of one dataset."
-            if both > max(_LEAST_SHARED, len(validated) / 10)
-            else None
-        )
+        is_shared = both > max(_LEAST_SHARED, len(validated) / 10)
+        return "Both loaders read the same items of one dataset." if is_shared else None
 
 
 def _are_far_apart(trained: list[np.ndarray], validated: list[np.ndarray]) -> bool:
@@ -176,27 +178,25 @@ class DataOrder(Check):
     name = "data_order"
     needs = "trace"
     least_steps = 8
-    calls = _CLASS_LOSSES
+    calls = (*CLASS_LOSSES, *BINARY_LOSSES)
     applies = False
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._columns: dict[Path, list[np.ndarray]] = {}
         self._labels: Path | None = None
         self._classes = 0
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        columns = {
-            path: each for path, each in fields_of(batch).items() if each.ndim and each.numel() == len(each) >= 4
-        }
-        for path, values in sample({p: each for p, each in columns.items() if self._labels in (None, p)}).items():
+        fields = {path: each for path, each in fields_of(batch).items() if self._labels in (None, path)}
+        columns = {path: each for path, each in fields.items() if each.ndim and each.numel() == len(each) >= 4}
+        for path, values in sample(columns).items():
             self._columns.setdefault(path, []).append(values)
 
     def on_call(self, call: Call) -> None:
-        path = self.run.fields.of(call.argument(1, "target"))
+        path = self.run.fields.of(call.target)
         if self._labels is None and path in self._columns and not (self._columns[path][-1] % 1).any():
             self._labels = path
-            self._classes = 2 if call.name.startswith("binary") else call.input.shape[-1]
+            self._classes = 2 if call.name in BINARY_LOSSES else call.input.shape[-1]
             self.applies = True
 
     def review(self, is_last: bool) -> None:
@@ -219,7 +219,7 @@ class DataOrder(Check):
         self.is_done = not self.run.is_looking or bool(within < min(0.5, 1.2 * overall))
         if is_sorted or is_grouped or is_one_class:
             self.conclude(
-                ["the training data" if loader is None else type(loader.dataset).__name__],
+                [dataset_name(loader)],
                 "The batches come in the order of their labels",
                 "Pass shuffle=True, or shuffle a stream's files and enlarge its buffer.",
                 f"Two samples of a batch have the same label in {within:.0%} of the cases.",
@@ -235,10 +235,10 @@ def _stored_values(dataset: Any) -> Samples:
         if type(value) is list and len(value) > _MOST_ARRAYS:
             items = [*value[:_FIRST_ITEMS], *value[_FIRST_ITEMS :: len(value) // _MOST_ARRAYS]]
             held = dict(islice(leaves(items, max_items=2 * _MOST_ARRAYS + _FIRST_ITEMS), 1024))
-            others = [_entries(leaf, 32) for leaf in held.values() if not isinstance(leaf, Tensor)]
+            others = [entries_of(leaf, 32) for leaf in held.values() if not isinstance(leaf, Tensor)]
             found[name] = np.concatenate([*sample(held, 32).values(), *others, []])
         elif is_array and 4 * len(value) >= len(dataset) and not _is_order(value):  # a shorter one is for scratch
-            found[name] = np.concatenate([_entries(value[:_FIRST_ITEMS], 1024), _entries(value, 2048)])
+            found[name] = np.concatenate([entries_of(value[:_FIRST_ITEMS], 1024), entries_of(value, 2048)])
         if len(found) >= _MOST_ARRAYS:
             break
     return found
@@ -246,14 +246,8 @@ def _stored_values(dataset: Any) -> Samples:
 
 def _is_order(values: Any) -> bool:
     """Some datasets shuffle a list of their indices as they are read."""
-    first = _entries(values[:64], 64) if values.ndim == 1 else np.zeros(2)
+    first = entries_of(values[:64], 64) if values.ndim == 1 else np.zeros(2)
     return len(set(first)) == len(first) and not (first % 1).any()
-
-
-def _entries(value: Any, count: int) -> np.ndarray:
-    if type(value) is np.ndarray and value.dtype.kind in "iuf" and value.flags.writeable:
-        return value.flat[:: value.size // count | 1].astype(float)
-    return np.array([value], float) if type(value) in (int, float) else sample({0: value}, count).get(0, np.zeros(0))
 
 
 class DataOverwritten(Check):
@@ -262,8 +256,7 @@ class DataOverwritten(Check):
     name = "data_overwritten"
     doubt: str | None = "it takes a whole epoch, or two"
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._dataset: Any = None
         self._before: Samples = {}
         self._before_step: Samples = {}
@@ -328,11 +321,8 @@ class DataOverwritten(Check):
             is_as_much = reads_all and second.sum() > first.sum() / 2
             if first.shape == second.shape and (is_as_much or (first & second).any()):
                 names.append(key[0])
-        if (
-            names
-            and not self.run.is_preflight
-            and is_overridden("on_train_batch_end", self.run.module, pl.LightningModule)
-        ):
+        has_hook = is_overridden("on_train_batch_end", self.run.module, pl.LightningModule)
+        if names and has_hook and not self.run.is_preflight:
             self.doubt = "the data changes, perhaps in on_train_batch_end, which only preflight can rule out"
             return
         cure = "Copy each item in __getitem__ before it is normalized, augmented or masked in place."

@@ -1,7 +1,6 @@
 """A layer that runs over the batch, and one whose units never fire."""
 
 import math
-from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,12 +8,9 @@ from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler, d
 
 from ...engine.framework import pl
 from ..check import Check
-from ..parts import fields_of, is_layer, main_output, unit_peaks
-from ..run import WatchedRun
+from ..inspection import ATTENTION, RECURRENT, arrays_of, is_layer, main_output, unit_peaks
 from ..tracer import Call, Marks
 
-RECURRENT: tuple[str, ...] = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-ATTENTION: dict[str, int] = {"multi_head_attention_forward": 0, "scaled_dot_product_attention": -2}  # its time axis
 _RECURRENT_ARGUMENTS = 9  # the last is batch_first, unless the sequences are packed
 _REARRANGE = {"transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "get"}
 _KEEP_AXES = {"linear", "embedding", "layer_norm", "batch_norm", "dropout", "relu", "gelu", "silu", "tanh", "sigmoid"}
@@ -47,22 +43,19 @@ class BatchDimension(Check):
     name = "batch_dimension"
     needs = "trace"
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._axes = Marks()
-        self._size = 0
         self._traces = 0
-        self._suspects: dict[str, tuple[str, str, bool]] = {}  # by name: line, cure, and whether it is attention
         self._attends_within_samples = False
-        self._steps: Counter[str] = Counter()
 
     def begin_trace(self, batch: Any) -> None:
-        tensors = [tensor for tensor in fields_of(batch).values() if tensor.ndim]
+        self._suspects: dict[str, tuple[str, str, bool]] = {}  # by name: line, cure, and whether it is attention
         self._traces += 1
-        if not tensors or (self.run.age > _FIRST_STEPS and not self._steps):
+        tensors = arrays_of(batch)
+        if not tensors or (self.run.age > _FIRST_STEPS and not self.suspicions):
             return
         loader = self.run.trainer.train_dataloader
-        self._size = (isinstance(loader, DataLoader) and loader.batch_size) or 0
+        self._size: int = (isinstance(loader, DataLoader) and loader.batch_size) or 0
         owners = [owner for owner in (self.run.module, getattr(self.run.trainer, "datamodule", None)) if owner]
         hooks = [(type(owner), f"on_{when}_batch_transfer") for owner in owners for when in ("before", "after")]
         is_unchanged = all(getattr(kind, hook) is getattr(pl.LightningModule, hook) for kind, hook in hooks)
@@ -73,8 +66,7 @@ class BatchDimension(Check):
                 self._axes.mark(tensor, tensor.shape.index(self._size))
 
     def on_call(self, call: Call) -> None:
-        operands = call.input if isinstance(call.input, list | tuple) else call.args
-        source = next((each for each in operands if self._axes.of(each) is not None), None) if self._axes else None
+        source = next((each for each in call.operands if self._axes.of(each) is not None), None) if self._axes else None
         if source is None:
             return
         axis = self._axes.of(source)
@@ -117,21 +109,16 @@ class BatchDimension(Check):
             cure = "Put the sequence in the second last axis."
         elif getattr(site.module, "batch_first", False):
             cure = "It has batch_first=True, so remove the transpose in front of it."
-        self._suspects[self.run.parts.names.get(id(site.module)) or site.line] = site.line, cure, is_attention
+        self._suspects[self.run.name_of(site.module) or site.line] = site.line, cure, is_attention
 
     def end_trace(self) -> None:
         for name, (line, cure, is_attention) in self._suspects.items():
             if is_attention and self._attends_within_samples:  # along both axes, as some tabular and protein models do
                 self.run.mixes_on_purpose = True
                 continue
-            self._steps[name] += 1
-            if self._steps[name] >= max(2, _MOST_STEPS * self._traces):
-                details = (
-                    f"At {line} it takes the {self._size} samples for a sequence, so they mix and positions do not."
-                )
-                self.find([name], "{names} runs over the batch", cure, details)
+            details = f"At {line} it takes the {self._size} samples for a sequence, so they mix and positions do not."
+            self.find([name], "{names} runs over the batch", cure, details, times=max(2, _MOST_STEPS * self._traces))
         self._axes.clear()
-        self._suspects = {}
 
 
 class _Window(NamedTuple):
@@ -150,14 +137,13 @@ class DeadUnits(Check):
     needs = "trace"
     least_steps = 4
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._outputs = Marks()
         self._windows: dict[str, _Window] = {}
         self._is_layer: dict[str, bool] = {}
 
-    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        name = self.run.parts.names.get(id(module), "")
+    def on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
+        name = self.run.name_of(module) or ""
         if name not in self._is_layer:
             self._is_layer[name] = bool(name) and is_layer(module)
         if self._is_layer[name] and (features := main_output(output)) is not None:
@@ -174,7 +160,7 @@ class DeadUnits(Check):
         if call.name in ("clamp", "clamp_min", "hardtanh"):
             bound = call.argument(1, "min_val" if call.name == "hardtanh" else "min")
             floor = 0.0 if isinstance(bound, int | float) and bound == 0 else None
-        if floor is not None and any(each.requires_grad for each in self.run.parts.modules[name].parameters()):
+        if floor is not None and any(each.requires_grad for each in self.run.modules[name].parameters()):
             old = self._windows.get(name)
             old = old if old and old.peaks.shape == window.peaks.shape else _Window(window.peaks, 0)
             peaks = window.peaks.maximum(old.peaks)

@@ -1,6 +1,5 @@
 """A loss that is given the wrong kind of value, or the wrong shape."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from ...core.sample import has_numbers
 from ..check import Check
-from ..run import WatchedRun
 from ..tracer import Call, Marks
 
 _TAKE_LOGITS = ("cross_entropy", "log_softmax", "binary_cross_entropy_with_logits")
@@ -59,11 +57,9 @@ class LossInput(Check):
     needs = "trace"
     calls = (*_TAKE_LOGITS, *_TAKE_LOG_PROBABILITIES, "logsumexp")
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_trace(self, batch: Any) -> None:
         self._suspects: dict[str, tuple[str, str, bool]] = {}  # by line; last, whether a logsumexp excuses it
         self._saw_normalizer = False
-        self._steps: Counter[str] = Counter()
 
     def on_call(self, call: Call) -> None:
         scores = call.argument(0, "log_probs" if call.name == "ctc_loss" else "input")
@@ -95,10 +91,9 @@ class LossInput(Check):
 
     def _expect_log_probabilities(self, call: Call, scores: Tensor, origin: str) -> None:
         if origin.startswith("Log") or not bool(scores.detach().amax() > _ABOVE_ZERO):
-            target = call.argument(1, "target")
             # A contrastive loss takes its square table both ways.
             is_oblong = origin == "LogSoftmax" and scores.ndim == 2 and len(scores) != scores.shape[1]
-            if call.kwargs.get("log_target") and has_numbers(target) and _sums_to_one(target, -1):
+            if call.kwargs.get("log_target") and has_numbers(call.target) and _sums_to_one(call.target, -1):
                 self._suspect(call, "kl_div is told that its target is a logarithm, and it is not", "Drop log_target.")
             elif call.name == "nll_loss" and is_oblong and _sums_to_one(scores.detach()[:, :8].exp(), 0):
                 self._suspect(call, "nll_loss is given a log_softmax over the batch", "Take it over the classes.")
@@ -114,11 +109,8 @@ class LossInput(Check):
 
     def end_trace(self) -> None:
         for line, (problem, cure, unless_normalized) in self._suspects.items():
-            self._steps[line] += not (unless_normalized and self._saw_normalizer)  # a cross-entropy written by hand
-            if self._steps[line] >= 2:
-                self.find([line], f"{problem}, at {line}", cure)
-        self._suspects = {}
-        self._saw_normalizer = False
+            if not (unless_normalized and self._saw_normalizer):  # a cross-entropy written by hand
+                self.find([line], f"{problem}, at {line}", cure, times=2)
 
 
 class _Spread(NamedTuple):
@@ -147,20 +139,16 @@ class Broadcast(Check):
     name = "broadcast"
     needs = "trace"
     calls = _LOSSES | _ELEMENTWISE | _ADD_AXES | _REDUCTIONS
+    _pairs_outputs = False  # in any step so far
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_trace(self, batch: Any) -> None:
         self._spread = Marks()
         self._given_an_axis = Marks()
         self._by_hand: list[_Spread] = []
-        self._pairs_outputs = False
 
     def end_trace(self) -> None:
         for spread in self._by_hand if not self._pairs_outputs else ():
             self._report(spread)
-        self._by_hand = []
-        self._spread.clear()
-        self._given_an_axis.clear()
 
     def on_call(self, call: Call) -> None:
         result = call.result

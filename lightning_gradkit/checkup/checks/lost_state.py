@@ -2,7 +2,6 @@
 
 import zlib
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
 import torchmetrics
@@ -15,8 +14,7 @@ from ...core.reachable import places, readable_path
 from ...engine.framework import pl
 from .. import compat
 from ..check import Check
-from ..parts import Parts
-from ..run import Samples, WatchedRun, sample
+from ..inspection import Samples, by_name, sample, unchanged
 
 _CLOSED = (pl.Trainer, pl.loggers.Logger, pl.Callback, torchmetrics.Metric, Optimizer, DataLoader, Dataset)
 _MOST_VALUES = 64
@@ -46,7 +44,7 @@ def unsaved_values(module: nn.Module) -> Samples:
 
 def parameter_orders(module: nn.Module, optimizers: list[Optimizer]) -> list[list[int]]:
     """For each optimizer, checksums of its parameters' names: as they are, and sorted."""
-    names = {id(parameter): name for name, parameter in Parts(module, []).parameters.items()}
+    names = {id(parameter): name for name, parameter in by_name(module.named_parameters()).items()}
     lists = [[names.get(id(parameter), "") for parameter in parameters_of(each)] for each in optimizers]
     return [[zlib.crc32(" ".join(order).encode()) for order in (each, sorted(each))] for each in lists]
 
@@ -68,10 +66,9 @@ def _starts_again(saved: np.ndarray, series: list[np.ndarray]) -> bool:
 class LostState(Check):
     name = "lost_state"
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self.applies = run.is_preflight  # or once the run turns out to be resumed
-        self.is_done = run.is_sharded  # FSDP keeps counters and views of its own in the layers
+    def begin_fit(self) -> None:
+        self.applies = self.run.is_preflight  # or once the run turns out to be resumed
+        self.is_done = self.run.is_sharded  # FSDP keeps counters and views of its own in the layers
         self._first: Samples | None = None
         self._epochs = 0
         self._kept_by_epoch: set[str] = set()  # at their first value again when the second epoch begins
@@ -97,8 +94,7 @@ class LostState(Check):
     def begin_epoch(self) -> None:
         self._epochs += bool(self.run.steps)
         if self._epochs == 1 and self._first:
-            now = unsaved_values(self.run.module)
-            self._kept_by_epoch = {name for name, old in self._first.items() if np.array_equal(now.get(name, ()), old)}
+            self._kept_by_epoch = unchanged(self._first, unsaved_values(self.run.module))
         if self._epochs < _STEPS_WATCHED:
             self._follow()
 
@@ -124,10 +120,7 @@ class LostState(Check):
             return
         run = self.run
         now = unsaved_values(run.module)
-        changed = [
-            n for n in now if n not in self._kept_by_epoch and not np.array_equal(now[n], self._first.get(n, ()))
-        ]
-        values: dict[str, Any] = {
-            n: [list(map(float, self._first.get(n, ()))), now[n].tolist()] for n in changed[:_MOST_VALUES]
-        }
+        rebuilt = self._kept_by_epoch | unchanged(self._first, now)
+        changed = [name for name in now if name not in rebuilt][:_MOST_VALUES]
+        values = {name: [list(map(float, self._first.get(name, ()))), now[name].tolist()] for name in changed}
         run.stored[self.name] = {"values": values, "orders": parameter_orders(run.module, run.trainer.optimizers)}

@@ -11,7 +11,6 @@ import torchmetrics
 from ...engine.patches import wrap
 from .. import compat
 from ..check import Check
-from ..run import WatchedRun
 
 _ACCUMULATES = re.compile("Max|Min|Sum|Running|Frechet|KernelInception|MemorizationInformed")  # on purpose
 _IS_NO_MEAN = re.compile("F1|FBeta|AUROC|Precision|Recall|Specificity|R2|CorrCoef|Kappa|Jaccard|Calibration")
@@ -31,9 +30,9 @@ class Metric(Check):
 
     name = "metric"
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        metrics = {name: each for name, each in run.parts.modules.items() if isinstance(each, torchmetrics.Metric)}
+    def begin_fit(self) -> None:
+        run = self.run
+        metrics = {name: each for name, each in run.modules.items() if isinstance(each, torchmetrics.Metric)}
         self._metrics = {name: each for name, each in metrics.items() if not _ACCUMULATES.search(type(each).__name__)}
         self.applies = bool(self._metrics)
         self.doubt = "no validation and no second epoch ran"
@@ -53,7 +52,7 @@ class Metric(Check):
 
     def _may_patch(self) -> bool:
         """A compiled step would be compiled again."""
-        return self.applies and self.run.compilation.has_run and not self.run.compilation.has_hidden_parts
+        return self.applies and self.run.compilation.has_run and not self.run.compilation.has_hidden_code
 
     def begin_epoch(self) -> None:
         self._compute_patches.close()

@@ -15,8 +15,7 @@ from torch import nn
 from ...core.sample import has_numbers
 from ...engine.compat import has_hook_after_gradient
 from ..check import Check
-from ..parts import ancestors, is_inside, is_layer, parent_of
-from ..run import WatchedRun
+from ..inspection import ancestors, is_inside, is_layer, parent_of
 from ..tracer import Call, Marks, is_library_class
 
 _PATIENCE = 48
@@ -43,23 +42,19 @@ class NoGradient(Check):
     least_steps = 8
     calls = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._silent_everywhere: set[str] | None = None
-        self._called: list[str] = []
-        self._inputs = Marks()  # of the layers in _called
         self._ever_called: set[str] = set()
         self._cut: set[str] = set()
         self._rounded: set[str] = set()
         self._has_backward = False
         self._traces = 0
-        self._members: dict[str, list[tuple[int, Any]]] = {}  # by container: who ran in this step, on how many rows
         self._chained: Counter[str] = Counter()
 
     @cached_property
     def _has_phases(self) -> bool:
         """A module that asks how far the run has come may have a later phase, in which a part joins in."""
-        kinds = {kind for module in self.run.parts.modules.values() for kind in type(module).__mro__}
+        kinds = {kind for module in self.run.modules.values() for kind in type(module).__mro__}
         own = [kind for kind in kinds if kind is type(self.run.module) or not is_library_class(kind)]
         members = [value for kind in own for name, value in vars(kind).items() if not _BESIDE_THE_STEP.match(name)]
         methods = [getattr(value, "fget", value) for value in members]
@@ -72,35 +67,34 @@ class NoGradient(Check):
         self._has_backward = True
 
     def begin_trace(self, batch: Any) -> None:
-        self._called = []
+        self._called: list[str] = []  # the layers that have had no gradient
+        self._inputs = Marks()  # of those
+        self._members: dict[str, list[tuple[int, Any]]] = {}  # by container: who ran, on how many rows
 
     def end_trace(self) -> None:
-        self._inputs.clear()
         self._traces += 1
         for container, calls in self._members.items():
             places, shapes = zip(*calls, strict=True)
-            self._chained[container] += (
-                len(places) > 1 and places == tuple(range(len(places))) and len(set(shapes)) == 1
-            )
-        self._members = {}
+            ran_in_order = len(places) > 1 and places == tuple(range(len(places)))
+            self._chained[container] += ran_in_order and len(set(shapes)) == 1
 
-    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
         run = self.run
-        name = run.parts.names.get(id(module))
+        name = run.name_of(module)
         if not run.without_gradient or name is None:
             return
         self._ever_called.add(name)
-        if not (args and has_numbers(args[0])):
+        if not has_numbers(first_input):
             return
         container, _, place = name.rpartition(".")
         if place.isdigit():
-            self._members.setdefault(container, []).append((int(place), args[0].shape[:1]))
+            self._members.setdefault(container, []).append((int(place), first_input.shape[:1]))
         own = {f"{name}.{inner}" for inner, _ in module.named_parameters()} if is_layer(module) else set()
         if not own.isdisjoint(run.without_gradient):
             self._called.append(name)
-            self._inputs.mark(args[0])
-        elif own & run.had_gradient and args[0].is_floating_point() and args[0].grad_fn is None:
-            is_given = run.fields.of(args[0]) is not None or self._inputs.of(args[0])
+            self._inputs.mark(first_input)
+        elif own & run.had_gradient and first_input.is_floating_point() and first_input.grad_fn is None:
+            is_given = run.fields.of(first_input) is not None or self._inputs.of(first_input)
             self._cut.update(() if is_given else self._called)  # it was computed, and yet has no history
 
     def on_call(self, call: Call) -> None:
@@ -120,7 +114,7 @@ class NoGradient(Check):
         is_due = run.age >= self.least_steps if is_last else run.age >= _PATIENCE
         if not (is_due and run.without_gradient and run.stepped):
             return
-        optimized = run.parts.optimized(*run.stepped)
+        optimized = run.optimized(*run.stepped)
         alive = {module for name in run.had_gradient for module in ancestors(name)}
         groups: dict[str, list[str]] = {}  # by the largest module in which nothing has had a gradient
         for name in run.without_gradient if self._silent_everywhere is None else self._silent_everywhere:
@@ -131,9 +125,8 @@ class NoGradient(Check):
         for part, names in groups.items():
             if cause := self._cause(part, names, is_last):
                 # An average moves by other means. With a gradient of zeros, weight decay moves a weight anyway.
-                by_cause.setdefault(cause, set()).update(
-                    n for n in names if n in run.had_zero_gradient or not run.has_moved(n)
-                )
+                silent = [name for name in names if name in run.had_zero_gradient or not run.has_moved(name)]
+                by_cause.setdefault(cause, set()).update(silent)
         for cause, found in by_cause.items():
             what, cure = _CAUSES[cause]
             names = [name for name in optimized if name in found]
@@ -143,16 +136,15 @@ class NoGradient(Check):
         run = self.run
         has_zeros = any(name in run.had_zero_gradient for name in names)
         beside = [name for name in run.had_zero_gradient & run.first_weights.keys() if is_inside(name, parent_of(part))]
-        matrices = [run.first_weights[name] for name in beside if run.parts.parameters[name].ndim > 1]
+        matrices = [run.first_weights[name] for name in beside if run.parameters[name].ndim > 1]
         if has_zeros and len(matrices) > 1 and not any(each.any() for each in matrices):  # one is how an adapter starts
             return "zeros"
         if has_zeros and names == [part] and part.endswith("bias"):  # it cancels out, as in a pairwise loss
             return None
-        if not (run.had_gradient or run.had_zero_gradient) and (
-            self._has_backward or not run.module.automatic_optimization
-        ):
+        had_any = run.had_gradient or run.had_zero_gradient
+        if not had_any and (self._has_backward or not run.module.automatic_optimization):
             return "severed" if self._has_backward else "no_backward"
-        above = [run.parts.modules[name] for name in ancestors(part) if name in run.parts.modules]
+        above = [run.modules[name] for name in ancestors(part) if name in run.modules]
         if is_library_class(type(next(module for module in above if not isinstance(module, _CONTAINERS)))):
             return None  # such as BERT's pooler: known, harmless and out of reach
         is_long = run.age >= _LONG_RUN
@@ -163,7 +155,7 @@ class NoGradient(Check):
         is_stack = self._chained[parent_of(part)] == self._traces > 0  # its first members run in order; experts do not
         if isinstance(above[0], nn.ModuleList | nn.ModuleDict) and not (was_called or is_stack):
             return None
-        is_unused = part in run.parts.modules and not (was_called or has_zeros or run.compilation.obstacle)
+        is_unused = part in run.modules and not (was_called or has_zeros or run.compilation.obstacle)
         if is_unused and (is_last or is_long) and not self._has_phases:
             return "unused"
         if is_last and (is_long or (run.age >= _PATIENCE and not (has_zeros or self._has_phases))):

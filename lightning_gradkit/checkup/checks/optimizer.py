@@ -14,10 +14,8 @@ from ...core.nested import leaves
 from ...core.sample import is_readable
 from ...engine.exact_weights import digit_keeper
 from ..check import Check
-from ..parts import is_layer
-from ..run import Samples, WatchedRun, rates_of, sample
+from ..inspection import ATTENTION, RECURRENT, Samples, is_layer, rates_of, sample, unchanged
 from ..tracer import Call
-from .layers import ATTENTION, RECURRENT
 
 _PATIENCE = 32  # steps over which a weight must stand still
 _LEAST_TIMES = 3
@@ -38,21 +36,15 @@ class NotInOptimizer(Check):
     needs = "gradients"
     calls = ("grad", *_TAKE_WEIGHTS)
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self._unregistered: dict[str, Tensor] = {}
-        self._first_values: Samples = {}
-        self._strangers: list[nn.Module] = []
+    def begin_fit(self) -> None:
+        self._strangers: list[nn.Module] = []  # the step's layers that the model does not hold
         self._met: WeakSet[nn.Module] = WeakSet()
-        self._known: set[int] = set()
-        self._times_new: Counter[str] = Counter()
-        self._is_judged = False
         self._takes_derivatives = False
 
     def begin_look(self) -> None:
-        parts = self.run.parts
+        run = self.run
         found: dict[str, Any] = {}
-        for owner, module in parts.modules.items() if not self.run.is_sharded else ():
+        for owner, module in run.modules.items() if not run.is_sharded else ():
             own = {key: value for key, value in vars(module).items() if key not in _MODULE_TABLES}
             for (attribute, *keys), value in leaves(own, max_depth=4, max_items=256):
                 name = f"{owner}.{attribute}".lstrip(".") + "".join(f"[{key!r}]" for key in keys)
@@ -61,10 +53,8 @@ class NotInOptimizer(Check):
                     found.update(value.named_parameters(name))
                 elif is_readable(value) and value.is_leaf:
                     found[name] = value
-        known = {*parts.held, *map(id, parts.parameters.values())}
-        self._unregistered = {
-            name: each for name, each in found.items() if each.requires_grad and id(each) not in known
-        }
+        known = {*run.optimizer_of, *map(id, run.parameters.values())}
+        self._unregistered = {name: p for name, p in found.items() if p.requires_grad and id(p) not in known}
         self._known = known | set(map(id, self._unregistered.values()))
         self._first_values = sample(self._unregistered)
         self._is_judged = False
@@ -76,7 +66,7 @@ class NotInOptimizer(Check):
         is_unknown = any(type(each) is nn.Parameter and id(each) not in self._known for each in operands)
         if is_unknown and self.run.module.automatic_optimization:
             layer = call.site().module
-            if layer is not None and id(layer) not in self.run.parts.names and is_layer(layer):
+            if layer is not None and self.run.name_of(layer) is None and is_layer(layer):
                 self._strangers.append(layer)
 
     def after_batch(self) -> None:
@@ -87,26 +77,21 @@ class NotInOptimizer(Check):
         new = [layer for layer in trained if layer not in self._met]
         self._strangers = []
         self._met.update(trained)
-        shapes = {parameter.shape for parameter in self.run.parts.trainable().values()}
-        kinds = {
-            f"{type(each).__name__}({each.extra_repr()})" for each in new if next(each.parameters()).shape not in shapes
-        }
-        self._times_new.update(kinds)
-        names = [kind for kind in kinds if self._times_new[kind] == _LEAST_TIMES]
+        shapes = {parameter.shape for parameter in self.run.trainable().values()}
+        new = [layer for layer in new if next(layer.parameters()).shape not in shapes]
+        kinds = {f"{type(layer).__name__}({layer.extra_repr()})" for layer in new}
         cure = "Create it once, as an attribute in __init__."
-        self.find(names, "A new {names} is built on every step", cure, "It is never trained or saved.")
+        self.find(kinds, "A new {names} is built on every step", cure, "It is never trained or saved.", _LEAST_TIMES)
 
     def review(self, is_last: bool) -> None:
         run = self.run
         if self._is_judged or run.age < (_LEAST_TIMES if is_last else _PATIENCE) or not run.stepped:
             return
         self._is_judged = not run.is_looking
-        if self._unregistered or len(run.parts.optimized()) < len(run.parts.trainable()):
-            run.list_parts()
-        left_out = [name for name, p in run.parts.trainable().items() if id(p) not in run.parts.held]
-        left_out = [
-            name for name in left_out if name in run.had_gradient and not (run.is_teacher(name) or run.has_moved(name))
-        ]
+        if self._unregistered or run.left_out():
+            run.list_model()
+        reached = [name for name in run.left_out() if name in run.had_gradient]
+        left_out = [name for name in reached if not (run.is_teacher(name) or run.has_moved(name))]
         details = "The gradients that arrive there change nothing."
         cure = "Call optimizer.add_param_group when you thaw, or give the optimizer all parameters from the start."
         thawed = [name for name in left_out if name in run.frozen_at_first]
@@ -117,9 +102,8 @@ class NotInOptimizer(Check):
         has_inputs = self._takes_derivatives or run.looks > 1 or run.compilation.obstacle is not None
         weights = {name: each for name, each in self._unregistered.items() if each.grad is not None}
         weights = {n: t for n, t in weights.items() if isinstance(t, nn.Parameter) or t.numel() == 1 or not has_inputs}
-        still = [name for name, now in sample(weights).items() if np.array_equal(now, self._first_values.get(name, ()))]
         self.find(
-            [name for name in sorted(still) if not run.is_teacher(name)],
+            [name for name in sorted(unchanged(self._first_values, sample(weights))) if not run.is_teacher(name)],
             "The model does not register {names}",
             "Use nn.ModuleList, nn.ModuleDict or nn.Parameter in place of a plain list, dict or tensor.",
             "These weights get gradients, but are neither trained nor saved.",
@@ -133,28 +117,26 @@ class NotUpdated(Check):
     needs = "gradients"
     least_steps = _PATIENCE // 2
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self._pushed: dict[str, list[np.ndarray]] = {}  # on some steps, which sampled entries had a gradient
-        self._start: tuple[int, Samples, list[list[float]]] | None = None  # step, weights and rates
+    def begin_fit(self) -> None:
         self._empty_steps: Counter[int] = Counter()  # by optimizer, the latest steps in a row without any gradient
         self._was_cleared = False
         self._has_backward = False
 
     def begin_look(self) -> None:
-        self._pushed = {}
-        self._start = self.run.steps, self.run.first_weights, list(map(rates_of, self.run.trainer.optimizers))
+        self._pushed: dict[str, list[np.ndarray]] = {}  # on some steps, which sampled entries had a gradient
+        rates = list(map(rates_of, self.run.trainer.optimizers))
+        self._start: tuple[int, Samples, list[list[float]]] | None = self.run.steps, self.run.first_weights, rates
 
     def before_backward(self) -> None:
         if self._has_backward and not self.run.stepped:
-            self._was_cleared |= all(parameter.grad is None for parameter in self.run.parts.parameters.values())
+            self._was_cleared |= all(parameter.grad is None for parameter in self.run.parameters.values())
         self._has_backward = True
 
     def before_step(self, optimizer: Optimizer) -> None:
         run = self.run
         if run.is_traced_step and self._start is not None:
             index = run.trainer.optimizers.index(optimizer)
-            samples = sample({name: p.grad for name, p in run.parts.optimized(index).items()})
+            samples = sample({name: p.grad for name, p in run.optimized(index).items()})
             entries = np.concatenate([*samples.values(), []])
             self._empty_steps[index] = 0 if entries.any() else self._empty_steps[index] + 1
             for name, values in samples.items() if np.isfinite(entries).all() else ():
@@ -162,18 +144,15 @@ class NotUpdated(Check):
 
     def review(self, is_last: bool) -> None:
         run = self.run
-        idle = set(range(len(run.trainer.optimizers))) - run.stepped
-        if idle and run.age >= _PATIENCE and (is_last or (self._was_cleared and not run.stepped)):
-            names = [
-                name for name in run.parts.optimized(*idle) if name in run.had_gradient and not run.has_moved(name)
-            ]
+        if run.age >= _PATIENCE and (is_last or (self._was_cleared and not run.stepped)):
+            names = [name for name in run.idle_parameters() if name in run.had_gradient and not run.has_moved(name)]
             cure = "Call its step() after self.manual_backward(loss)."
             self.find(names, "The optimizer of {names} has never stepped", cure, "Gradients arrive there.")
         if self._start is None or run.steps - self._start[0] < (self.least_steps if is_last else _PATIENCE):
             return
         first_step, first_weights, first_rates = self._start
         rates = list(map(rates_of, run.trainer.optimizers))
-        weights = sample(run.parts.optimized())
+        weights = sample(run.optimized())
         self._find_empty_steps()
         is_warming_up = False
         for optimizer, before, now in zip(run.trainer.optimizers, first_rates, rates, strict=False):
@@ -189,7 +168,7 @@ class NotUpdated(Check):
         is_finite = np.isfinite(list(run.losses.values())).all()  # else a guard may have dropped the gradients
         if run.module.automatic_optimization or run.looks > 1 or not is_finite:
             return
-        for own in [run.parts.optimized(index) for index, count in self._empty_steps.items() if count >= _LEAST_TIMES]:
+        for own in [run.optimized(index) for index, count in self._empty_steps.items() if count >= _LEAST_TIMES]:
             names = [] if any(map(run.has_moved, own)) else [name for name in own if name in run.had_gradient]
             cure = "Keep the order zero_grad(), backward, step()."
             self.find(names, "The gradients of {names} are gone when the optimizer steps", cure)
@@ -199,7 +178,7 @@ class NotUpdated(Check):
         members = set(map(id, group))
         least_axes = 2 if self.run.matrices() else 0
         shares = {}
-        for name, tensor in self.run.parts.parameters.items():
+        for name, tensor in self.run.parameters.items():
             seen = [*self._pushed.get(name, ()), before.get(name, 0), now.get(name, 0)]
             is_comparable = len(seen) >= _LEAST_TIMES + 2 and len({np.shape(each) for each in seen}) == 1
             if id(tensor) in members and tensor.ndim >= least_axes and is_comparable:
@@ -210,7 +189,7 @@ class NotUpdated(Check):
 
     def _judge(self, optimizer: Optimizer, shares: dict[str, float], rate: float, steps: int) -> None:
         trainer = self.run.trainer
-        half = [name for name in shares if self.run.parts.parameters[name].dtype in (torch.float16, torch.bfloat16)]
+        half = [name for name in shares if self.run.parameters[name].dtype in (torch.float16, torch.bfloat16)]
         still = [name for name, share in shares.items() if share > (_ROUNDED_SHARE if name in half else _STILL_SHARE)]
         # Other optimizers may gather what is rounded away, in masters or a Kahan sum.
         keeps_digits = digit_keeper(trainer) is not None or not type(optimizer).__module__.startswith("torch.optim")
@@ -218,14 +197,13 @@ class NotUpdated(Check):
             return
         cause, cure = "the updates are too small to change them, or are undone", "Raise the learning rate."
         if half:
-            cause = f"{str(self.run.parts.parameters[half[0]].dtype).removeprefix('torch.')} rounds the updates away"
+            cause = f"{str(self.run.parameters[half[0]].dtype).removeprefix('torch.')} rounds the updates away"
             cure = "Use MasterWeightsPrecision, or a mixed precision."
             if "mixed" in str(trainer.precision):
                 cure = "Call model.float() before the fit: a mixed precision expects weights in fp32."
         share = sum(shares[name] for name in still) / len(still)
-        details = (
-            f"{share:.0%} of them stood still for {steps} steps despite gradients: at a rate of {rate:.2g}, {cause}."
-        )
+        details = f"{share:.0%} of them stood still for {steps} steps despite gradients: "
+        details += f"at a rate of {rate:.2g}, {cause}."
         self.find(still, "The weights in {names} have not moved", cure, details)
 
 
@@ -240,24 +218,20 @@ class StaleGradients(Check):
     needs = "gradients"
     least_steps = 5
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self._left: dict[str, tuple[TensorWeakRef, int]] = {}  # the gradients at a step, with that step's optimizer
-        self._carried: set[str] = set()  # those of them that a backward pass has added to
+    def begin_fit(self) -> None:
+        self._carried: set[str] = set()  # those of ``_left`` that a backward pass has added to
         self._unlisted: Samples = {}  # the weights that no optimizer lists, before the latest step
         self._stepped: set[int] = set()  # since the latest backward pass
         self._leaked: list[str] = []
         self._saw_backward = False
-        self._steps = 0
-        self._times: Counter[tuple[str, bool]] = Counter()
 
     def begin_look(self) -> None:
-        self._left = {}
+        self._left: dict[str, tuple[TensorWeakRef, int]] = {}  # the gradients at a step, with that step's optimizer
         self._steps = 0
-        self._times.clear()
+        self.suspicions.clear()
 
     def _surviving(self) -> dict[str, Tensor]:
-        left = {name: p.grad for name, p in self.run.parts.parameters.items() if name in self._left}
+        left = {name: p.grad for name, p in self.run.parameters.items() if name in self._left}
         return {name: each for name, each in left.items() if each is not None and each is self._left[name][0]()}
 
     def after_batch(self) -> None:
@@ -272,43 +246,39 @@ class StaleGradients(Check):
             return
         self._carried = {name for name, values in sample(self._surviving()).items() if values.any()}
         # An inner optimizer's parameters show by having moved. Others may be accumulating for an update by hand.
-        now = sample({name: self.run.parts.parameters[name] for name in self._carried & self._unlisted.keys()})
-        self._carried -= {name for name, values in now.items() if np.array_equal(values, self._unlisted[name])}
+        now = sample({name: self.run.parameters[name] for name in self._carried & self._unlisted.keys()})
+        self._carried -= unchanged(self._unlisted, now)
         self._left = {name: self._left[name] for name in self._carried}
-        leaked = self._often(self._leaked, True) if len(self._stepped) == 1 else []  # else the losses may be shared
-        cure = "Call this optimizer's zero_grad() just before its own backward pass, or use toggle_optimizer."
-        self.find(leaked, "Another optimizer's loss leaks into {names}", cure, "Their step adds up both gradients.")
+        if len(self._stepped) == 1:  # else the losses may be shared
+            headline = "Another optimizer's loss leaks into {names}"
+            cure = "Call this optimizer's zero_grad() just before its own backward pass, or use toggle_optimizer."
+            self.find(self._leaked, headline, cure, "Their step adds up both gradients.", times=_LEAST_TIMES)
         self._stepped, self._leaked, self._unlisted = set(), [], {}
 
-    def _often(self, names: list[str], is_leak: bool) -> list[str]:
-        self._times.update((name, is_leak) for name in names)
-        return [name for name in names if self._times[name, is_leak] >= _LEAST_TIMES]
-
     def before_step(self, optimizer: Optimizer) -> None:
-        index = self.run.trainer.optimizers.index(optimizer)
+        run = self.run
+        index = run.trainer.optimizers.index(optimizer)
         self._stepped.add(index)
         self._steps += 1
-        if self._steps > _STEPS_WATCHED * len(self.run.trainer.optimizers):
+        if self._steps > _STEPS_WATCHED * len(run.trainer.optimizers):
             self._left = {}
             return
-        self.run.parts.note_optimizers(self.run.trainer.optimizers)
-        if len(self.run.parts.optimized()) < len(self.run.parts.trainable()):  # the user may have replaced a parameter
-            self.run.list_parts()
-        parts = self.run.parts
-        carried = [name for name in self._surviving() if name in self._carried]
-        own = [name for name in carried if parts.held.get(id(parts.parameters[name]), index) == index]
-        self._leaked += [
-            name for name in own if self._left[name][1] != index and id(parts.parameters[name]) in parts.held
-        ]
+        run.list_optimizers()
+        if run.left_out():  # the user may have replaced a parameter
+            run.list_model()
+        listed = {name for name, p in run.parameters.items() if id(p) in run.optimizer_of}
+        own = {name for name, p in run.parameters.items() if run.optimizer_of.get(id(p), index) == index}
+        carried = [name for name in self._surviving() if name in self._carried and name in own]
+        self._leaked += [name for name in carried if self._left[name][1] != index and name in listed]
         self.find(
-            self._often([name for name in own if self._left[name][1] == index], False),
+            [name for name in carried if self._left[name][1] == index],
             "The gradients of {names} are not cleared between steps",
             "Call zero_grad() once for every step(), also on an optimizer inside another.",
             "Each update applies all the earlier ones again.",
+            times=_LEAST_TIMES,
         )
-        self._unlisted = sample({name: p for name, p in parts.trainable().items() if id(p) not in parts.held})
-        for name, parameter in parts.parameters.items():
-            is_own = parts.held.get(id(parameter), index) == index
-            if parameter.grad is not None and (is_own or name not in self._left):
+        self._unlisted = sample(run.left_out())
+        for name, parameter in run.parameters.items():
+            if parameter.grad is not None and (name in own or name not in self._left):
                 self._left[name] = TensorWeakRef(parameter.grad), index
                 self._carried.discard(name)

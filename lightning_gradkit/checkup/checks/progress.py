@@ -11,7 +11,8 @@ from torch.optim import LBFGS
 from ...core import devices
 from ...core.sample import has_numbers
 from ..check import Check
-from ..run import EARLY_STEPS, LOOK_STEPS, WatchedRun, rms, sample
+from ..inspection import entries_of, rms
+from ..run import EARLY_STEPS, LOOK_STEPS
 from ..tracer import Call
 
 # The update's norm over the weight's.
@@ -77,7 +78,7 @@ class RateTooHigh(Check):
     def _growth(self) -> float:
         """The median over the weight matrices, since the look began."""
         run = self.run
-        names = run.weights.keys() & run.first_weights.keys() & run.parts.parameters.keys()
+        names = run.weights.keys() & run.first_weights.keys() & run.parameters.keys()
         return statistics.median([rms(run.weights[n]) / run.size_of(n, run.first_weights[n]) for n in names] or [1.0])
 
     def _overshoot(self, peak: float) -> str | None:
@@ -147,8 +148,7 @@ class NotLearning(Check):
     least_steps = 64
     calls = (*_KINDS, "embedding")
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._terms: list[_Term] = []
         self._token_count = 0
         self._predicts_tokens = False
@@ -160,15 +160,14 @@ class NotLearning(Check):
             return
         if not (_SETTLING <= run.steps < EARLY_STEPS and has_numbers(call.result) and call.result.requires_grad):
             return
-        labels = call.argument(1, "target")
-        labels = call.input if run.fields.of(labels) is None else labels
+        labels = call.input if run.fields.of(call.target) is None else call.target
         is_weighted = call.kwargs.get("weight") is not None or call.kwargs.get("pos_weight") is not None
         kind = _KINDS[call.name]
         is_supervised = run.fields.of(labels) is not None and has_numbers(labels) and not is_weighted
         if is_supervised and (kind == "classes") != labels.is_floating_point():
-            values, entries = sample({"values": call.result})["values"], sample({"labels": labels})["labels"]
+            values = entries_of(call.result) ** (2 if call.name == "sub" else 1)
             self._predicts_tokens |= kind == "classes" and 0 < self._token_count < 4 * labels.numel()
-            self._terms.append(_Term(run.steps, kind, (values**2 if call.name == "sub" else values).mean(), entries))
+            self._terms.append(_Term(run.steps, kind, values.mean(), entries_of(labels)))
 
     def _over_chance(self) -> float:
         """The loss over a constant guess's, on the same labels. NaN unless one supervised term makes up the loss."""
@@ -187,9 +186,8 @@ class NotLearning(Check):
         self.doubt = None
         run.keeps_losses_until = 0
         losses = np.array(list(run.losses.values()))
-        if not (
-            self.applies and run.ratios and len(losses) >= self.least_steps and (losses * (losses < math.inf) > 0).all()
-        ):
+        are_positive = np.isfinite(losses).all() and (losses > 0).all()
+        if not (self.applies and run.ratios and len(losses) >= self.least_steps and are_positive):
             self.applies = False
             return
         first = losses[:_FEW_STEPS].mean()

@@ -20,8 +20,7 @@ from ...engine.coordinator import members_of
 from ...engine.framework import pl
 from ...engine.gradient_callback import GradientCallback
 from ..check import Check
-from ..parts import generators_in, only_loader
-from ..run import SAMPLE_SIZE, WatchedRun, sample
+from ..inspection import SAMPLE_SIZE, dataset_name, entries_of, generators_in, only_loader, sample
 
 _BATCHES = 12
 _LEAST_ROUNDS = 3
@@ -34,7 +33,7 @@ def _fingerprint(batch: Any) -> bytes | None:
     entries = 0
     for _, leaf in leaves(batch):
         if has_numbers(leaf) or isinstance(leaf, np.ndarray | str):
-            values = sample({0: leaf}, 8 * SAMPLE_SIZE)[0] if has_numbers(leaf) else np.array(leaf)
+            values = entries_of(leaf, 8 * SAMPLE_SIZE) if has_numbers(leaf) else np.array(leaf)
             digest.update(values.tobytes())
             entries += len(leaf) if isinstance(leaf, str) else values.size
         elif not (leaf is None or isinstance(leaf, int | float | torch.Tensor)):
@@ -64,8 +63,7 @@ class RepeatedBatches(Check):
     shares = True
     least_steps = 4
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._first: list[bytes | None] = []
         self._by_worker: tuple[list[bytes | None], ...] = [], []
         self._has_tried_workers = False
@@ -86,7 +84,7 @@ class RepeatedBatches(Check):
             if _repeat(*self._by_worker):
                 self._has_tried_workers = True
                 self.find(
-                    [type(loader.dataset).__name__],
+                    [dataset_name(loader)],
                     "The loader's workers yield the same batches from {names}",
                     "Split the data, or seed its generator, by torch.utils.data.get_worker_info().id.",
                     f"Each is trained on {workers} times in a row.",
@@ -127,13 +125,11 @@ class RepeatedBatches(Check):
         return (place, self._first) if self.run.steps <= 2 * _BATCHES else None
 
     def compare(self, shares: list[Any]) -> None:
-        others = [
-            (rank, share[1]) for rank, share in enumerate(shares) if share and shares[0] and share[0] != shares[0][0]
-        ]
-        if same := [rank for rank, theirs in others if _repeat(self._first, theirs)]:
-            loader = only_loader(self.run.trainer.train_dataloader)
+        ours = shares[0]
+        others = {rank: share[1] for rank, share in enumerate(shares) if ours and share and share[0] != ours[0]}
+        if same := [rank for rank, theirs in others.items() if _repeat(self._first, theirs)]:
             self.conclude(
-                ["the training data" if loader is None else type(loader.dataset).__name__],
+                [dataset_name(only_loader(self.run.trainer.train_dataloader))],
                 f"Ranks 0 and {same[0]} get the same batches from {{names}}",
                 "Split the data by trainer.global_rank, or let Lightning add its DistributedSampler.",
             )
@@ -152,9 +148,8 @@ class ReplicaDrift(Check):
     name = "replica_drift"
     shares = True
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        trainer = run.trainer
+    def begin_fit(self) -> None:
+        trainer = self.run.trainer
         self._is_ddp = isinstance(trainer.strategy, pl.strategies.DDPStrategy)
         self._is_ddp &= not isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy)
         self._rank_local = list(map(without_wrappers, getattr(trainer.strategy.model, "parameters_to_ignore", ())))
@@ -164,7 +159,7 @@ class ReplicaDrift(Check):
     def share(self) -> dict[tuple[str, Any], tuple[float, float]]:
         """The sum and norm of a sample of each trained parameter. Its size, and so its entries, vary by step."""
         shared = {}
-        for name, parameter in () if runs_local_sgd(self.run.trainer) else self.run.parts.trainable().items():
+        for name, parameter in () if runs_local_sgd(self.run.trainer) else self.run.trainable().items():
             piece = _piece(parameter) if is_dtensor(parameter) else () if self._is_ddp else None
             if piece is not None and not matches(name, self._rank_local):
                 shared[name, piece] = parameter
@@ -181,9 +176,8 @@ class ReplicaDrift(Check):
         headline = "The replicas of {names} have drifted apart"
         if thawed := [name for name in drifted if name in self.run.frozen_at_first and self._is_ddp]:
             details = "DDP never averages the gradients of parameters that were frozen when it wrapped the model."
-            self.find(
-                thawed, headline, "Freeze them later, in on_fit_start, with find_unused_parameters=True.", details
-            )
+            cure = "Freeze them later, in on_fit_start, with find_unused_parameters=True."
+            self.find(thawed, headline, cure, details)
         elif drifted:  # one cause spreads to all weights, so one finding is enough
             cure = "Make every change to weights, gradients and learning rates the same on all ranks."
             self.conclude(drifted, headline, cure, "Each rank trains a model of its own, and only rank 0's is saved.")

@@ -8,7 +8,6 @@ from torch.optim import lr_scheduler
 
 from .. import compat
 from ..check import Check
-from ..run import WatchedRun
 
 _LEAST_EPOCH = 4  # steps; with fewer, the two units are nearly the same
 _LONG_WARMUP = 10  # nobody means so many epochs in a run that is no longer
@@ -24,33 +23,28 @@ class Schedule(Check):
     name = "schedule"
     least_steps = 4
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self.doubt = None if run.knows_job_length else "without max_epochs or max_steps, the job's length is not known"
+    def begin_fit(self) -> None:
+        if not self.run.knows_job_length:
+            self.doubt = "without max_epochs or max_steps, the job's length is not known"
         self._first_counts: dict[int, int] = {}
-        self._first_epoch = 0
         self._factors: dict[int, dict[int, float]] = {}  # by scheduler, the factor at its first counts
-        self._low_since: int | None = None
         self._per_epoch = self._total = self._epochs = math.inf  # the plan; the first two are in steps
 
     def begin_look(self) -> None:
         if self.run.looks == 1:
             self._first_epoch = self.run.trainer.current_epoch
-            self._low_since = 0 if self.run.top_rate() == 0 else None
+            self._low_since: int | None = 0 if self.run.top_rate() == 0 else None
         for config in self.run.trainer.lr_scheduler_configs:
             self._first_counts.setdefault(id(config), getattr(config.scheduler, "last_epoch", 0))
 
     def _read_plan(self) -> None:
         trainer = self.run.trainer
-        batches = trainer.num_training_batches
-        self._per_epoch = (
-            math.inf if math.isinf(batches) else max(1, math.ceil(batches / trainer.accumulate_grad_batches))
-        )
+        steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+        self._per_epoch = math.inf if math.isinf(steps) else max(1, math.ceil(steps))
         if self.run.knows_job_length:
             self._epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 1
-            self._total = min(
-                self._per_epoch * self._epochs, math.inf if trainer.max_steps == -1 else trainer.max_steps
-            )
+            max_steps = math.inf if trainer.max_steps == -1 else trainer.max_steps
+            self._total = min(self._per_epoch * self._epochs, max_steps)
             if math.isfinite(self._per_epoch + self._total):
                 self._epochs = math.ceil(self._total / self._per_epoch)
 
@@ -78,7 +72,7 @@ class Schedule(Check):
         by_epoch = [config for config in configs if config.interval == "epoch"]
         if not run.peak_rate:
             may_warm_up = by_epoch and run.trainer.current_epoch == 0 and self._epochs > 1
-            if not (may_warm_up or any(map(run.has_moved, run.parts.optimized()))):  # it may have a rate of its own
+            if not (may_warm_up or any(map(run.has_moved, run.optimized()))):  # it may have a rate of its own
                 cure = 'Set a rate above 0, and if a warm-up starts at 0, return its scheduler with "interval": "step".'
                 self.conclude(names, f"The learning rate has been 0 for all {run.steps} steps", cure)
             return
@@ -103,9 +97,8 @@ class Schedule(Check):
         if advanced >= 0.75 * run.steps:
             if reason := self._meant_for_epochs(scheduler):
                 way = 'Return it with "interval": "epoch"' if automatic else "Step it once an epoch"
-                self.conclude(
-                    names, "{names} is stepped on every step", f"{way}, or give its lengths in steps.", reason
-                )
+                cure = f"{way}, or give its lengths in steps."
+                self.conclude(names, "{names} is stepped on every step", cure, reason)
             elif automatic and (reason := self._counts_no_steps(scheduler)):
                 cure = "Take its length from trainer.estimated_stepping_batches."
                 self.conclude(names, "{names} is far longer than the run", cure, reason)
@@ -121,9 +114,8 @@ class Schedule(Check):
             reason = self._meant_for_steps(scheduler)
             if reason and advanced <= finished + 1:
                 way = 'Return it with "interval": "step"' if automatic else "Step it after every optimizer step"
-                self.conclude(
-                    names, "{names} is stepped once an epoch", f"{way}, or give its lengths in epochs.", reason
-                )
+                cure = f"{way}, or give its lengths in epochs."
+                self.conclude(names, "{names} is stepped once an epoch", cure, reason)
 
     def _meant_for_steps(self, scheduler: Any) -> str | None:
         warmup = self._warmup(scheduler)
@@ -142,9 +134,8 @@ class Schedule(Check):
             return None
         if isinstance(scheduler, lr_scheduler.MultiStepLR):
             last = max(scheduler.milestones, default=math.inf)
-            return (
-                f"But its last milestone is {last}, in a run of {self._total} steps." if last <= self._epochs else None
-            )
+            reason = f"But its last milestone is {last}, in a run of {self._total} steps."
+            return reason if last <= self._epochs else None
         if isinstance(scheduler, lr_scheduler.StepLR | lr_scheduler.ExponentialLR) and 0 < scheduler.gamma < 1:
             period = getattr(scheduler, "step_size", 1)
             to_collapse = period * math.log(_COLLAPSED) / math.log(scheduler.gamma)
@@ -184,11 +175,8 @@ class Schedule(Check):
                 return value
         # The slope of a straight ramp shows in its first two factors. With a base of 1, they are the rate itself.
         factors = self._factors.setdefault(id(scheduler), {})
-        if (
-            isinstance(scheduler, lr_scheduler.LambdaLR)
-            and 0 < scheduler.base_lrs[0] < 0.5
-            and scheduler.last_epoch < 2
-        ):
+        has_factor = isinstance(scheduler, lr_scheduler.LambdaLR) and 0 < scheduler.base_lrs[0] < 0.5
+        if has_factor and scheduler.last_epoch < 2:
             factors.setdefault(scheduler.last_epoch, float(scheduler.get_last_lr()[0] / scheduler.base_lrs[0]))
         is_ramp = len(factors) == 2 and 0 <= 1.99 * factors[0] < factors[1] < 1
         return round(1 / (factors[1] - factors[0])) if is_ramp else 0

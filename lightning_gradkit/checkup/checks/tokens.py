@@ -12,12 +12,9 @@ from torch.autograd.graph import get_gradient_edge
 from ...core.sample import has_numbers, spread
 from .. import compat
 from ..check import Check
-from ..parts import is_layer, main_output
-from ..run import WatchedRun
+from ..inspection import ATTENTION, CLASS_LOSSES, RECURRENT, is_layer, main_output
 from ..tracer import Call, Marks
-from .layers import ATTENTION, RECURRENT
 
-_CLASS_LOSSES = ("cross_entropy", "nll_loss")
 _MIXING = {*ATTENTION, *RECURRENT, "softmax", "matmul", "bmm", "einsum", "conv1d"}
 _CANNOT_BE_MASKED = ("conv1d", "conv2d", "fft_fftn")  # these read the padding beside a text by design
 _MOST_LOOKUPS = 16  # in one step; more are a decoder that goes token by token
@@ -82,21 +79,14 @@ class _TokenCheck(Check):
     needs = "trace"
     applies = False
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
-        self._lookups: list[_Lookup] = []
-        self._names: set[str] = set()  # of the step's calls
-
     def begin_trace(self, batch: Any) -> None:
-        self._lookups = []
-        self._names = set()
+        self._lookups: list[_Lookup] = []
 
     def after_batch(self) -> None:
         self._lookups = []
         self.is_done |= not self.applies and self.run.age > self.least_steps
 
     def on_call(self, call: Call) -> None:
-        self._names.add(call.name)
         if call.name not in ("embedding", "one_hot", "linear") or not has_numbers(call.result):
             return
         is_trained = call.result.requires_grad
@@ -132,20 +122,19 @@ class _Probe(_TokenCheck):
 
     least_offset = -1
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._questions: list[_Question] = []
         self._answer: tuple[_Question, np.ndarray] | None = None  # the gradient's norm at each token
         self._embedded = Marks()  # with their lookups
         self._selected = Marks()  # labels that a mask has picked, with that mask
-        self._mixed: Tensor | None = None
+        self._mixed: Tensor | None = None  # the output of the latest layer behind a mix of tokens
         self._has_just_mixed = False
-        self._asks_logits = run.is_preflight
+        self._asks_logits = self.run.is_preflight
         self._saves_with_hooks = False
         self._is_time_first = False
         self._probes = 0
 
-    def on_layer(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def on_layer(self, module: nn.Module, first_input: Any, output: Any) -> None:
         if self._has_just_mixed and is_layer(module) and (features := main_output(output)) is not None:
             self._has_just_mixed = False
             self._mixed = features if features.requires_grad and self._lookups else self._mixed
@@ -175,9 +164,9 @@ class _Probe(_TokenCheck):
             self._note_indexing(call.input, call.args[1], call.result)
         if self._lookups and not self._saves_with_hooks:
             self._saves_with_hooks = compat.saves_with_hooks()
-        if call.name not in _CLASS_LOSSES or not 0 < len(self._lookups) <= _MOST_LOOKUPS:
+        if call.name not in CLASS_LOSSES or not 0 < len(self._lookups) <= _MOST_LOOKUPS:
             return
-        target = call.argument(1, "target")
+        target = call.target
         if has_numbers(call.input) and call.input.requires_grad and not target.is_floating_point():
             labels, ignored = target.flatten().cpu().numpy(), call.kwargs.get("ignore_index", -100)
             mask = np.ones(len(labels), bool) if (picked := self._selected.of(target)) is None else picked
@@ -206,7 +195,7 @@ class _Probe(_TokenCheck):
         else:
             mixed = None
             chosen = found.places[rows, columns]
-            first, *rest = (index.tolist() for index in np.unravel_index(chosen, call.argument(1, "target").shape))
+            first, *rest = (index.tolist() for index in np.unravel_index(chosen, call.target.shape))
             values = call.input[(first, labels[chosen].tolist(), *rest)]
         picks = list(zip(rows, columns, strict=True))
         self._questions.append(_Question(found, picks, values.sum(), call.site().line, getattr(mixed, "grad_fn", None)))
@@ -221,9 +210,9 @@ class _Probe(_TokenCheck):
         if question.found.offset < self.least_offset or (predicts_several and self.least_offset > 0):
             self.is_done = True
             return
-        is_watched = run.is_sharded or not self._names.isdisjoint(("register_hook", "retain_grad"))
+        is_watched = run.is_sharded or run.tracer.has_called("register_hook", "retain_grad")
         is_watched |= self._saves_with_hooks or run.tracer.was_blind
-        is_watched |= any(map(compat.has_backward_hooks, run.parts.modules.values()))
+        is_watched |= any(map(compat.has_backward_hooks, run.modules.values()))
         if not run.is_preflight and (is_watched or not compat.has_only_builtin_nodes(question.scalar.grad_fn)):
             self.doubt = "a second backward pass could disturb this run, so only preflight can try it"
             self.is_done = True
@@ -284,7 +273,7 @@ class SeesAnswer(_Probe):
     def _judge(self, found: _Alignment, views: list[dict[int, float]], line: str) -> None:
         headline = "The model sees the token that it is to predict, at {names}"
         cut = max(0, found.lookup.ids.size // len(found.places) - found.places.shape[1])
-        if not self._names.isdisjoint(("randn", "randn_like", "normal")):
+        if self.run.tracer.has_called("randn", "randn_like", "normal"):
             self.doubt = "the step draws noise, as a variational autoencoder does, which may see its answer"
         elif found.offset > 0 and any(view[0] and max(view[0], view.get(-1, 0)) > 0.1 for view in views):
             cure = "Check the causal mask, any reshape of the attention heads, and the labels' shift."
@@ -306,16 +295,16 @@ class Labels(_Probe):
     least_offset = 2
     least_steps = 4
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
+        super().begin_fit()
         self._ignoring: dict[int, str] = {}  # by step, a line at which every label was ignored
         self._has_labels = False
 
     def on_call(self, call: Call) -> None:
         super().on_call(call)
         is_binary = call.name == "binary_cross_entropy_with_logits"
-        target = call.argument(1, "target")
-        if not ((is_binary or call.name in _CLASS_LOSSES) and has_numbers(target) and call.result.requires_grad):
+        target = call.target
+        if not ((is_binary or call.name in CLASS_LOSSES) and has_numbers(target) and call.result.requires_grad):
             return
         self.applies = True
         is_masked_later = call.kwargs.get("reduction") == "none" or call.kwargs.get("weight") is not None
@@ -348,17 +337,15 @@ class Padding(_TokenCheck):
 
     name = "padding"
 
-    def __init__(self, run: WatchedRun) -> None:
-        super().__init__(run)
+    def begin_fit(self) -> None:
         self._watched: dict[int, tuple[_Lookup, int, np.ndarray]] = {}  # with the id and where it is
         self._norms: dict[int, np.ndarray] = {}
-        self._label_counts: set[int] = set()
-        self._reaching: list[int] = []
+        self._most_labels = 0
 
     def on_call(self, call: Call) -> None:
         super().on_call(call)
-        if call.name in _CLASS_LOSSES and has_numbers(target := call.argument(1, "target")):
-            self._label_counts.add(target.numel())
+        if call.name in CLASS_LOSSES and has_numbers(target := call.target):
+            self._most_labels = max(self._most_labels, target.numel())
 
     def _enter(self, lookup: _Lookup, features: Tensor) -> None:
         lookup.entry = key = id(lookup)
@@ -379,22 +366,23 @@ class Padding(_TokenCheck):
             self._norms[key] = _token_norms(gradient)  # type: ignore[arg-type]
 
     def after_batch(self) -> None:
-        mixes = not self._names.isdisjoint((*RECURRENT, *ATTENTION, "softmax"))
+        tracer = self.run.tracer
         for key in self._watched.keys() & self._norms.keys():
             (lookup, pad, deep), norms = self._watched[key], self._norms[key]
-            has_token_labels = any(count > lookup.ids.size / 2 for count in self._label_counts)
+            has_token_labels = self._most_labels > lookup.ids.size / 2
             # Zeros add nothing to a sum. Diffusion models train with a frozen encoder's padding on purpose.
+            mixes = tracer.has_called(*RECURRENT, *ATTENTION, "softmax")
             is_meant = lookup.is_frozen or (lookup.zero_id == pad and not mixes)
             usual = np.median(norms[lookup.ids != pad])
             is_reached = np.median(norms[deep]) > 0 and norms[deep].mean() > _PADDING_SHARE * usual
-            if is_reached and (has_token_labels or not is_meant) and self._names.isdisjoint(_CANNOT_BE_MASKED):
-                self._reaching.append(pad)
-        for pad in {pad for pad in self._reaching if self._reaching.count(pad) > 1}:
-            self.conclude(
-                [f"id {pad}"],
-                "The padding, {names}, reaches the loss",
-                "Mask it in attention and pooling, pack it for a recurrent layer, and set ignore_index for its labels.",
-                "So a sample's result depends on how long the others in its batch are.",
-            )
+            if is_reached and (has_token_labels or not is_meant) and not tracer.has_called(*_CANNOT_BE_MASKED):
+                self.conclude(
+                    [f"id {pad}"],
+                    "The padding, {names}, reaches the loss",
+                    "Mask it in attention and pooling, pack it for a recurrent layer, "
+                    "and set ignore_index for its labels.",
+                    "So a sample's result depends on how long the others in its batch are.",
+                    times=2,
+                )
         self._watched, self._norms = {}, {}
         super().after_batch()
