@@ -83,6 +83,7 @@ class Checkup(KitCallback):
         self._run: WatchedRun | None = None
         self._steps = 0
         self._validation_trace = ExitStack()
+        self._is_resting = False  # nothing is to be done before a batch, but for the regular tests
         self._wants_trace = False
         self._wants_gradients = False
         self._announced: set[str] = set()  # as not run, before a resume
@@ -131,16 +132,19 @@ class Checkup(KitCallback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._begin_batch(batch, batch_idx)
+        is_poll = batch_idx == 0 or self._steps % _POLL_EVERY == 0
+        is_last = batch_idx + 1 == trainer.num_training_batches
+        if is_poll or is_last or not self._is_resting:
+            self._begin_batch(batch, batch_idx, is_poll, is_last)
 
     @_guarded
-    def _begin_batch(self, run: WatchedRun, batch: Any, batch_idx: int) -> None:
+    def _begin_batch(self, run: WatchedRun, batch: Any, batch_idx: int, is_poll: bool, is_last: bool) -> None:
         trainer = run.trainer
-        if (batch_idx == 0 or self._steps % _POLL_EVERY == 0) and run.begin_look_if_changed():
+        if is_poll and run.begin_look_if_changed():
             self._checks.tell("begin_look")
         if batch_idx == 0:
             self._checks.tell("begin_epoch")
-        if batch_idx + 1 == trainer.num_training_batches:
+        if is_last:
             self._checks.tell("before_last_batch")
         is_looking = run.is_looking
         if is_looking:
@@ -151,6 +155,7 @@ class Checkup(KitCallback):
                 wrap(self._step_patch, trainer.strategy, "training_step", self._run_step)
         elif self._step_patch is not None and not run.compilation.has_hidden_code:  # else it would compile again
             self._lift_patch()
+        self._is_resting = not (is_looking or run.is_warming_up)
         self._wants_trace = False
         self._wants_gradients = is_looking or bool(run.without_gradient) or len(run.stepped) < len(trainer.optimizers)
         is_traced = is_looking and run.is_traced_step
@@ -207,7 +212,7 @@ class Checkup(KitCallback):
     # Manual optimization calls the next three from inside a compiled step, which must not depend on our state.
 
     def on_before_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor) -> None:
-        if torch.compiler.is_compiling() or self._wants_gradients:
+        if torch.compiler.is_compiling() or not self._is_resting:
             self._before_backward()
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -223,8 +228,8 @@ class Checkup(KitCallback):
     @torch.compiler.disable
     @_guarded
     def _before_backward(self, run: WatchedRun) -> None:
-        run.tracer.is_paused = True
         if run.is_looking:
+            run.tracer.is_paused = True
             self._checks.tell("before_backward")
 
     @torch.compiler.disable
@@ -295,6 +300,7 @@ class Checkup(KitCallback):
 
     @_guarded
     def _read(self, run: WatchedRun) -> None:
+        self._is_resting = False  # a warm-up may have begun, or the last gradient have come
         run.read()
         if run.steps > EARLY_STEPS:
             run.list_model()

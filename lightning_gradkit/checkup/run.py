@@ -137,7 +137,7 @@ class WatchedRun:
 
     @property
     def is_looking(self) -> bool:
-        return self.age < LOOK_STEPS
+        return self.looks > 0 and self.age < LOOK_STEPS
 
     @property
     def is_traced_step(self) -> bool:

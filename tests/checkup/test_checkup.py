@@ -17,7 +17,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 import lightning_gradkit as gk
-from benchmarks.gallery import gradients, layers, losses, train
+from benchmarks.gallery import gradients, layers, losses, threads, train
 from benchmarks.gallery.base import FEATURES, WIDTH, Classifier, Manual, Regressor
 from lightning_gradkit.checkup.checks import CHECKS, Broadcast
 from tests.support.models import Regression, flat_weights, make_batches
@@ -382,6 +382,28 @@ def test_from_step_200_it_waits_for_the_device_on_log_steps_only(twin):
         fit(Idle(), make_batches(250), checkup := gk.Checkup(), log_every_n_steps=50)
     assert waits[0] == waits[1] > 0
     assert checkup.not_run == {}
+
+
+def test_the_end_of_an_epoch_is_seen_after_the_look_has_ended():
+    class LongEpochs(threads.NormalizedInPlace):
+        def training_data(self):
+            return torch.utils.data.DataLoader(super().training_data().dataset, 4)
+
+    train(LongEpochs, checkup := gk.Checkup(), max_epochs=2, limit_val_batches=0)
+    assert checks_of(checkup) == ["data_overwritten"]
+
+
+def test_a_backward_pass_in_the_sanity_check_disturbs_no_check():
+    class Adapting(Classifier):
+        validates = True
+
+        def validation_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                self.loss(*batch).backward()
+            self.zero_grad()
+
+    train(Adapting, checkup := gk.Checkup(), max_steps=4, num_sanity_val_steps=2)
+    assert (checkup.findings, checkup.not_run) == ([], {})
 
 
 def on_fsdp2(is_broken):

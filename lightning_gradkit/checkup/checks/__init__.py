@@ -83,7 +83,7 @@ class Checks:
             self.tell("on_layer", module, first_input, output, to=shown_layers)
 
         def on_call(call: Call) -> None:
-            if call.name == "backward":  # Lightning knows of none but its own
+            if call.name == "backward" and run.is_looking:  # Lightning knows of none but its own
                 self.tell("before_backward")
             try:
                 run.fields.follow(call)
