@@ -1,6 +1,7 @@
 """Every access to a private part of torch, torchmetrics or Lightning that the checkup makes, each with its reason."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ def is_compiled(function: Any) -> bool:
         marks = getattr(function, "__dict__", {})
         if "_torchdynamo_orig_callable" in marks:
             return not marks.get("_torchdynamo_disable", False)
-        function = marks.get("replacement") or marks.get("compiled")  # a patch of the kit, and DelayedCompile's
+        # A patch of the kit holds its replacement, and DelayedCompile's is a partial over the compiled function.
+        function = next(iter(function.args), None) if isinstance(function, partial) else marks.get("replacement")
     return False
 
 
