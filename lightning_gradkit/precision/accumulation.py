@@ -60,15 +60,13 @@ class Accumulator:
                 hook.remove()
             for chunk in chunks(pending):
                 self._add(chunk)
-                self._show(chunk, lean)
+                _show({p: self._sums[p] for p in chunk}, lean)
             self._averaged = _mark(parameters) if averages else {}
 
     def round_off(self) -> None:
         """Go on in half precision, in which the last backward of a step adds to the sums, and DDP averages them."""
         for chunk in chunks([p for p in self._sums if p.grad is not None]):
-            self._show(list(self.sums(chunk)), lean=False)
-            for parameter in chunk:
-                del self._sums[parameter]
+            _show(self.pop(chunk), lean=False)
         self._sums = {}
 
     def sums(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, Tensor]:
@@ -81,7 +79,7 @@ class Accumulator:
     def restore(self, sums: Mapping[Tensor, Tensor]) -> None:
         self._sums = {p: total.to(p.device, torch.float32, copy=True) for p, total in sums.items()}
         for chunk in chunks(self._sums):
-            self._show(chunk, lean=False)
+            _show({p: self._sums[p] for p in chunk}, lean=False)
 
     def pop(self, parameters: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         sums = self.sums(parameters)
@@ -112,16 +110,16 @@ class Accumulator:
         for parameter in parameters:
             parameter.grad = None
 
-    @torch.no_grad()
-    def _show(self, parameters: Sequence[Tensor], lean: bool) -> None:
-        """The parameters are of one dtype."""
-        sums = [self._sums[p] for p in parameters]
-        if lean and all(p.dtype is torch.bfloat16 and is_plain(p) for p in parameters):
-            shown = [_upper_half(total) for total in sums]
-        else:
-            shown = cast_all(sums, parameters[0].dtype) if sums else []
-        for parameter, gradient in zip(parameters, shown, strict=True):
-            parameter.grad = gradient
+
+@torch.no_grad()
+def _show(sums: Mapping[Tensor, Tensor], lean: bool) -> None:
+    """Make each ``.grad`` its sum in half precision. The parameters are of one dtype."""
+    if lean and all(p.dtype is torch.bfloat16 and is_plain(p) for p in sums):
+        shown = [_upper_half(total) for total in sums.values()]
+    else:
+        shown = cast_all(list(sums.values()), next(iter(sums)).dtype) if sums else []
+    for parameter, gradient in zip(sums, shown, strict=True):
+        parameter.grad = gradient
 
 
 def _mark(parameters: Iterable[Tensor]) -> _Marks:

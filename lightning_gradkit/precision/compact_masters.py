@@ -1,7 +1,7 @@
 """Compact mode: a master is its bf16 weight and an int16 remainder, and the optimizer steps a chunk at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from ..core.compat import has_step_hooks
 from ..core.devices import is_host
 from ..core.gradients import scale_
 from ..core.nested import map_leaves
-from ..core.optimizers import parameters_of
 from ..engine.patches import wrap
 from . import compat, digits
 from .digits import Joined
@@ -33,6 +32,11 @@ class CompactStore(MasterStore):
 
     steps = 0  # they choose the noise for rounding
     factors: Mapping[Tensor, Tensor] = {}  # by parameter, for the gradients of the update that is under way
+    _full: MasterStore | None = None  # between ``swap_in`` and ``swap_out``
+
+    @property
+    def showing_masters(self) -> bool:
+        return self._full is not None
 
     def master(self, parameter: Tensor, on_host: bool = False) -> Tensor:
         remainder = self._twins[parameter].cpu() if on_host else self._twins[parameter]
@@ -65,22 +69,20 @@ class CompactStore(MasterStore):
     def copy_to_parameters(self, parameters: Iterable[Tensor]) -> None:
         pass
 
-    @contextmanager
-    def shown(self, parameters: Iterable[Tensor], *, with_gradients: bool, stepping: bool) -> Iterator[None]:
-        """All masters at once, for a rare call such as schedule-free's ``eval()``."""
-        found = self.prepare(parameters)
-        full = MasterStore()
-        for parameter in found:
-            full.put(parameter, self.master(parameter))
-        full.copy_to_parameters(found)  # with ties rounded as that store expects
-        self._outer_dtype = torch.get_default_dtype()
-        try:
-            with full.shown(found, with_gradients=with_gradients, stepping=True):
-                yield
-        finally:
-            self._outer_dtype = None
-            for parameter in found:
-                self.load(parameter, full.master(parameter))
+    def swap_in(self, parameters: list[Tensor], with_gradients: bool) -> None:
+        """All masters at once, for a rare call such as schedule-free's ``eval()``, in a store of the default mode."""
+        self._full = MasterStore()
+        for parameter in parameters:
+            self._full.put(parameter, self.master(parameter))
+        self._full.copy_to_parameters(parameters)  # with ties rounded as that store expects
+        self._full.swap_in(parameters, with_gradients)
+
+    def swap_out(self, copy: bool) -> None:
+        if (full := self._full) is not None:
+            self._full = None
+            full.swap_out(copy)
+            for parameter, master in full._twins.items():
+                self.load(parameter, master)
 
 
 def _join_all(halves: Sequence[Tensor], remainders: Sequence[Tensor]) -> Joined:
@@ -105,17 +107,9 @@ class CompactOptimizer(MasterOptimizer):
 
     def __init__(self, optimizer: Optimizer, store: CompactStore) -> None:
         self._spared_keys = check_optimizer(optimizer)
-        self._undo = ExitStack()
         super().__init__(optimizer, store)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_undo": ExitStack()}
-
-    def release(self) -> None:
-        self._undo.close()
-        super().release()
-
-    def _watch_steps(self) -> None:
+    def _redirect_step(self) -> None:
         wrap(self._undo, self.optimizer, "step", self._step)
 
     @torch.compiler.disable(recursive=False)
@@ -138,17 +132,16 @@ class CompactOptimizer(MasterOptimizer):
     @torch.compiler.disable
     @torch.no_grad()
     def _update(self, step: Callable[[], Any]) -> None:
-        self._adopt_new_parameters()
-        parameters = [p for p in parameters_of(self.optimizer) if p.grad is not None]
-        halves = self.store.prepare(p for p in parameters if p.dtype is torch.bfloat16)
+        halves = [p for p in self._prepare() if p.grad is not None and p.dtype is torch.bfloat16]
         sums = self.store.accumulator.pop(halves)
         self.store.note_trained(halves)
         self.store.steps += bool(halves)
         with Turns(self.optimizer, step) as turns:
             gradients = turns.gradients | sums
-            if (kept := [p for p in parameters if p.dtype is not torch.bfloat16]) or not halves:
+            kept = [parameter for parameter in gradients if parameter.dtype is not torch.bfloat16]
+            if kept or not halves:  # a step without any gradient must still reach the optimizer
                 self._clip({p: gradients[p] for p in kept})
-                turns.call_for(kept)
+                turns.call(kept)
             entries = _chunk_entries(halves)
             for chunk in digits.chunks(halves, entries):
                 pieces = [_Piece(p, p.detach(), self.store.hidden(p), gradients[p]) for p in chunk]

@@ -1,7 +1,7 @@
 """The default mode: an fp32 copy of each parameter, which its ``Parameter`` object shows to the optimizer."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 
 from ..core.compat import has_step_hooks, local_shard
 from ..core.optimizers import parameters_of
+from ..engine.patches import shadow, wrap
 from . import compat
 from .accumulation import Accumulator
 from .digits import HALF, cast_all, chunks, merge_, merge_all_, rounds_to
@@ -42,16 +43,17 @@ class MasterStore:
     def __init__(self) -> None:
         self.accumulator = Accumulator()
         self._twins: dict[Tensor, Tensor] = {}
-        self._swapped: list[Tensor] = []
-        self._is_swapped: set[Tensor] = set()
-        self._had_gradient: list[bool] = []
-        self._outer_dtype: torch.dtype | None = None
+        self._swapped: dict[Tensor, bool] = {}  # each with whether it had a gradient then
+        self._outer_dtype: torch.dtype | None = None  # torch's default dtype before the swap
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "accumulator"}
+        return {**vars(self), "accumulator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, accumulator=Accumulator())
+        """A copy is inside no step, though its parameters may still be swapped."""
+        vars(self).update(state, accumulator=Accumulator(), _outer_dtype=None)
+        if isinstance(self._swapped, list):  # in older pickles
+            self._swapped = dict(zip(self._swapped, state["_had_gradient"], strict=True))
 
     def __contains__(self, parameter: Tensor) -> bool:
         """False once a parameter has been resized."""
@@ -63,11 +65,11 @@ class MasterStore:
 
     def is_current(self, parameter: Tensor) -> bool:
         """False also once it has been cast back to fp32."""
-        return parameter in self and (parameter.dtype in HALF or parameter in self._is_swapped)
+        return parameter in self and (parameter.dtype in HALF or parameter in self._swapped)
 
     def hidden(self, parameter: Tensor) -> Tensor:
         """The live tensor with the digits that the half-precision values lack."""
-        return parameter if parameter in self._is_swapped else self._twins[parameter]
+        return parameter if parameter in self._swapped else self._twins[parameter]
 
     def master(self, parameter: Tensor, on_host: bool = False) -> Tensor:
         master = self.hidden(parameter).detach()
@@ -124,47 +126,38 @@ class MasterStore:
 
     def take_in_edits(self, parameters: Iterable[Tensor]) -> None:
         """Follow changes made to the parameters between steps, such as a clamp or ``load_state_dict``."""
-        merge_all_({p: self._twins[p] for p in parameters if p not in self._is_swapped}, self.may_wait)
+        merge_all_({p: self._twins[p] for p in parameters}, self.may_wait)
 
     @torch.no_grad()
     def copy_to_parameters(self, parameters: Iterable[Tensor]) -> None:
         known = [parameter for parameter in parameters if parameter in self._twins]
-        halves = {p: self._twins[p] if p in self._is_swapped else p for p in known}
+        halves = {p: self._twins[p] if p in self._swapped else p for p in known}
         # Through .data, or a frozen or unused parameter would count as written on every step.
         targets = [
             local_shard(half if p in self.trained and p.requires_grad else half.data) for p, half in halves.items()
         ]
         compat.copy_all(targets, [local_shard(self.hidden(parameter)) for parameter in halves])
 
-    @torch.compiler.disable  # manual optimization steps inside a compiled training_step
-    def swap_in(self, parameters: Iterable[Tensor], with_gradients: bool, with_edits: bool = True) -> None:
-        """Make the Parameter objects show their masters, and their gradients in fp32."""
-        found = self.prepare(parameters)
-        if with_edits:
-            self.take_in_edits(found)
+    def swap_in(self, parameters: list[Tensor], with_gradients: bool) -> None:
+        """Make these Parameter objects, from ``prepare``, show their masters, and their gradients in fp32."""
         gradients: dict[Tensor, Tensor] = {}
-        for chunk in chunks(found) if with_gradients else ():
+        for chunk in chunks(parameters) if with_gradients else ():
             gradients.update(self.accumulator.take(chunk, self.keeps_half_gradients))
         self._outer_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)  # manual optimization steps inside the forward context
-        for parameter in found:
+        for parameter in parameters:
             twin = self._twins[parameter]
             twin.requires_grad = parameter.requires_grad
             twin.grad = gradients.get(parameter)
             compat.swap_contents(parameter, twin)
-            self._swapped.append(parameter)
-            self._had_gradient.append(parameter in gradients)
-        self._is_swapped = set(found)
+            self._swapped[parameter] = parameter in gradients
         self.note_trained(gradients)
 
-    @torch.compiler.disable
     @torch.no_grad()
     def swap_out(self, copy: bool) -> None:
         """Undo ``swap_in``. A gradient that was dropped meanwhile stays dropped."""
-        swapped = dict(zip(self._swapped, self._had_gradient, strict=True))
-        self._swapped = []
-        self._had_gradient = []
-        self._is_swapped = set()
+        swapped = self._swapped
+        self._swapped = {}
         if self._outer_dtype is not None:
             torch.set_default_dtype(self._outer_dtype)
             self._outer_dtype = None
@@ -184,22 +177,6 @@ class MasterStore:
             for parameter, gradient in zip(chunk, cast_all([wide.pop(p) for p in chunk], chunk[0].dtype), strict=True):
                 parameter.grad = gradient
 
-    @contextmanager
-    def shown(self, parameters: Iterable[Tensor], *, with_gradients: bool, stepping: bool) -> Iterator[None]:
-        """Unless ``stepping``, neither side's values change: they may be half-way through a restore."""
-        if self.showing_masters:
-            raise RuntimeError(
-                "MasterWeightsPrecision cannot start one optimizer step inside another. Step them in turn."
-            )
-        try:
-            self.swap_in(parameters, with_gradients, with_edits=stepping)
-            yield
-        except BaseException:
-            with suppress(RuntimeError):  # a device that has failed would hide the first error behind another
-                self.swap_out(copy=stepping)
-            raise
-        self.swap_out(copy=stepping)
-
 
 class MasterOptimizer:
     """Ties one optimizer to the store for the length of a ``fit``."""
@@ -213,28 +190,23 @@ class MasterOptimizer:
         self.optimizer = optimizer
         self.store = store
         self._seen: set[Tensor] = set()
-        self._direct_depth = 0
-        self._adopt_new_parameters()
-        setattr(optimizer, STORE_ATTRIBUTE, store)
+        self._direct_depth = 0  # of a step on the bare optimizer, whose class may call its parent's
         self._load = optimizer.load_state_dict
-        self._had_own_load = "load_state_dict" in vars(optimizer)
-        optimizer.load_state_dict = self._load_in_fp32  # type: ignore[method-assign]
-        self._redirect_moving_methods()
-        self._hooks: list[Any] = []
-        self._watch_steps()
+        self._undo = ExitStack()
+        self._prepare()
+        setattr(optimizer, STORE_ATTRIBUTE, store)
+        shadow(self._undo, optimizer, "load_state_dict", self._load_in_fp32)
+        self._redirect_step()
+        for name, reads_gradients in _MOVING_METHODS.items():  # for good: people also call eval() after the fit
+            if callable(method := getattr(optimizer, name, None)):
+                original = method.original if isinstance(method, _OnMasters) else method
+                setattr(optimizer, name, _OnMasters(self, original, reads_gradients))
 
-    def _watch_steps(self) -> None:
-        if has_step_hooks(self.optimizer):
-            self._hooks.append(self.optimizer.register_step_pre_hook(self._before_direct_step))
-            self._hooks.append(self.optimizer.register_step_post_hook(self._after_direct_step))
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_undo": ExitStack()}
 
     def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        if self._had_own_load:
-            self.optimizer.load_state_dict = self._load  # type: ignore[method-assign]
-        else:
-            del self.optimizer.load_state_dict
+        self._undo.close()
 
     @property
     def drives_the_closure(self) -> bool:
@@ -243,95 +215,104 @@ class MasterOptimizer:
 
     @contextmanager
     def stepping(self, with_gradients: bool = True) -> Iterator[None]:
-        self._adopt_new_parameters()
-        with self.store.shown(parameters_of(self.optimizer), with_gradients=with_gradients, stepping=True):
-            self._copy_to_own_masters()
-            try:
-                yield
-            finally:
-                self._copy_from_own_masters()
+        """Inside it, the optimizer's parameters show their masters."""
+        if self.store.showing_masters:
+            raise RuntimeError(
+                "MasterWeightsPrecision cannot start one optimizer step inside another. Step them in turn."
+            )
+        try:
+            self._show(with_gradients)
+            yield
+        except BaseException:
+            with suppress(RuntimeError):  # a device that has failed would hide the first error behind another
+                self._hide()
+            raise
+        self._hide()
 
     def in_half(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Wrap a closure that ``step`` calls, so that it runs the half-precision model."""
 
         def run() -> Any:
-            self._copy_from_own_masters()
-            self.store.swap_out(copy=True)
+            self._hide()
             loss = closure()
             self._show()
             return loss
 
         return run
 
-    def _redirect_moving_methods(self) -> None:
-        """For good, as the model stays in half precision: people also call ``eval()`` after ``fit``."""
-        for name, reads_gradients in _MOVING_METHODS.items():
-            method = getattr(self.optimizer, name, None)
-            if callable(method):
-                original = method.original if isinstance(method, _OnMasters) else method
-                setattr(self.optimizer, name, _OnMasters(self, original, reads_gradients))
+    @torch.compiler.disable  # manual optimization steps inside a compiled training_step
+    def _show(self, with_gradients: bool = True) -> None:
+        self.store.swap_in(self._prepare(), with_gradients)
+        copy_own_masters(self.optimizer, to_parameters=False)
 
-    def _show(self) -> None:
-        self._adopt_new_parameters()
-        self.store.swap_in(parameters_of(self.optimizer), with_gradients=True)
-        self._copy_to_own_masters()
+    @torch.compiler.disable
+    def _hide(self) -> None:
+        if self.store.showing_masters:  # not after a closure has raised
+            copy_own_masters(self.optimizer, to_parameters=True)
+        self.store.swap_out(copy=True)
+
+    @torch.no_grad()
+    def _prepare(self) -> list[Tensor]:
+        """Return the half-precision parameters, with their masters up to date and their state in fp32."""
+        parameters = self.store.prepare(parameters_of(self.optimizer))
+        self.store.take_in_edits(parameters)
+        for parameter in parameters:
+            if parameter not in self._seen:
+                self._seen.add(parameter)
+                self._widen_first_state(parameter)
+        return parameters
+
+    def _widen_first_state(self, parameter: Tensor) -> None:
+        """A constructor or ``add_param_group`` may have made it from the half-precision values."""
+        state = self.optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if not isinstance(value, Tensor) or value.dtype not in HALF:
+                continue
+            state[key] = value.float()
+            if isinstance(self.optimizer, Adagrad) and key == "sum" and not state["step"]:
+                state[key].fill_(self.optimizer.defaults["initial_accumulator_value"])
+            elif type(value) is Tensor and value.device == parameter.device and torch.equal(value, parameter):
+                state[key].copy_(self.store.master(parameter).where(value != 0, 0))  # a copy of the weights
 
     def _load_in_fp32(self, *args: Any, **kwargs: Any) -> Any:
-        """``load_state_dict`` casts the state to its parameter's dtype."""
-        if self.store.showing_masters:
-            return self._load(*args, **kwargs)
-        with self.store.shown(parameters_of(self.optimizer), with_gradients=False, stepping=False):
+        """``load_state_dict`` casts the state to its parameter's dtype.
+
+        Neither the masters nor the parameters take the other's values here: they may be half-way through a restore.
+        """
+        with ExitStack() as undo:
+            if not self.store.showing_masters:
+                undo.callback(self.store.swap_out, copy=False)
+                self.store.swap_in(self.store.prepare(parameters_of(self.optimizer)), with_gradients=False)
             return self._load(*args, **kwargs)
 
-    def _before_direct_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def _redirect_step(self) -> None:
         """A ``step`` on the bare optimizer bypasses the plugin. torch's checkpoint code makes one too."""
+        if has_step_hooks(self.optimizer):  # unlike a patch, they also reach whoever has taken ``step`` already
+            self._undo.enter_context(self.optimizer.register_step_pre_hook(self._before_direct_step))
+            self._undo.enter_context(self.optimizer.register_step_post_hook(self._after_direct_step))
+        else:
+            wrap(self._undo, self.optimizer, "step", self._step)
+
+    def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._before_direct_step(self.optimizer, args, kwargs)
+        result = original(*args, **kwargs)
+        self._after_direct_step()
+        return result
+
+    def _before_direct_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         if self.store.showing_masters:
-            self._direct_depth += bool(self._direct_depth)  # a subclass's step calls its parent's
-            return None
+            self._direct_depth += bool(self._direct_depth)
+            return args, kwargs
         self._show()
         self._direct_depth = 1
         if callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self.in_half(kwargs["closure"])}
-        elif len(args) > 1 and callable(args[1]):
-            args = (args[0], self.in_half(args[1]), *args[2:])
-        return args, kwargs
+            return args, {**kwargs, "closure": self.in_half(kwargs["closure"])}
+        return tuple(self.in_half(each) if callable(each) and each is not optimizer else each for each in args), kwargs
 
-    def _after_direct_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _after_direct_step(self, *_: Any) -> None:
         if self._direct_depth == 1:
-            self._copy_from_own_masters()
-            self.store.swap_out(copy=True)
+            self._hide()
         self._direct_depth = max(0, self._direct_depth - 1)
-
-    @torch.no_grad()
-    def _copy_to_own_masters(self) -> None:
-        """Masters that the optimizer keeps itself were taken after the cast, and are in no checkpoint."""
-        ours, theirs = own_masters(self.optimizer)
-        compat.copy_all(theirs, ours)
-
-    @torch.no_grad()
-    def _copy_from_own_masters(self) -> None:
-        if self.store.showing_masters:
-            compat.copy_all(*own_masters(self.optimizer))
-
-    @torch.no_grad()
-    def _adopt_new_parameters(self) -> None:
-        """Widen the state that a constructor or ``add_param_group`` made from the half-precision values."""
-        optimizer = self.optimizer
-        new = self.store.prepare(p for p in parameters_of(optimizer) if p not in self._seen)
-        self._seen.update(new)
-        self.store.take_in_edits(new)
-        for parameter in new:
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if not isinstance(value, Tensor) or value.dtype not in HALF:
-                    continue
-                state[key] = value.float()
-                if isinstance(optimizer, Adagrad) and key == "sum" and not state["step"]:
-                    state[key].fill_(optimizer.defaults["initial_accumulator_value"])
-                elif type(value) is Tensor and value.device == parameter.device and torch.equal(value, parameter):
-                    state[key].copy_(self.store.master(parameter).where(value != 0, 0))  # a copy of the weights
 
 
 class _OnMasters:
@@ -365,17 +346,20 @@ def redirect_wrappers(module: Any) -> None:
                 setattr(wrapper, name, method)
 
 
-def own_masters(optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
-    """The local parameters and masters of an optimizer that keeps its own, as Apex's FusedAdam does."""
-    parameters = []
-    masters = []
-    if getattr(optimizer, "master_weights", False):
-        # Some build their masters in the first step, and none builds them for a group added later.
-        for group, twins in zip(
-            optimizer.param_groups, getattr(optimizer, "param_groups_master", None) or (), strict=False
-        ):
-            for parameter, master in zip(group["params"], twins["params"], strict=True):
-                if master is not None:
-                    parameters.append(local_shard(parameter))
-                    masters.append(local_shard(master))
-    return parameters, masters
+@torch.no_grad()
+def copy_own_masters(optimizer: Optimizer, *, to_parameters: bool) -> None:
+    """Copy to or from the masters of an optimizer that keeps its own, as Apex's FusedAdam does.
+
+    Under the plugin they are overwritten before each step: they were taken after the cast, and are in no checkpoint.
+    """
+    if not getattr(optimizer, "master_weights", False):
+        return
+    # Some build their masters in the first step, and none builds them for a group added later.
+    groups = zip(optimizer.param_groups, getattr(optimizer, "param_groups_master", None) or (), strict=False)
+    pairs = [pair for group, own in groups for pair in zip(group["params"], own["params"], strict=True)]
+    parameters = [local_shard(parameter) for parameter, master in pairs if master is not None]
+    masters = [local_shard(master) for _, master in pairs if master is not None]
+    if to_parameters:
+        compat.copy_all(parameters, masters)
+    else:
+        compat.copy_all(masters, parameters)

@@ -1,41 +1,26 @@
-"""What MasterWeightsPrecision needs from the training loop: averages in fp32, and a watch on updates that bypass it."""
+"""Ties Lightning's optimizer wrappers and weight averages to the masters."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
-from ..core.compat import write_count
-from ..core.names import matches, short_list
-from ..core.sample import Sample
-from ..engine.callback import KitCallback, Metrics
-from ..engine.compat import is_accumulating
+from ..engine.callback import KitCallback
 from ..engine.coordinator import members_of
-from ..engine.framework import pl, warn_on_rank_zero
+from ..engine.framework import pl
 from ..engine.patches import wrap
 from . import compat
 from .digits import HALF, is_plain, with_digits
 from .full_masters import MasterStore, redirect_wrappers
-from .kept import named_tensors
-
-_SAMPLE_ENTRIES = 4096
-_STEADY_INTERVALS = 2  # of writes on every step, which tell an update that is rounded away from a swap or a load
-_HARMLESS_BUFFERS = ("_u", "_v")  # spectral normalization computes its vectors anew
 
 
 class MasterCallback(KitCallback):
-    """Ties Lightning's optimizer wrappers and averages to the masters, and warns of updates that bypass them."""
-
     def __init__(self, store: MasterStore) -> None:
         super().__init__()
         self.store = store
-        self._updates = FrozenUpdates()
         self._before_validation: dict[Tensor, Tensor] = {}
 
     def kit_attach(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -73,21 +58,6 @@ class MasterCallback(KitCallback):
         while self._before_validation:
             tensor, before = self._before_validation.popitem()
             tensor.data.copy_(with_digits(tensor, before))
-
-    def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if trainer.is_global_zero and not is_accumulating(trainer):
-            self._updates.count_step(trainer, self.store.trained)
-
-    def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
-        """A row waits for the device anyway."""
-        if not trainer.interrupted:
-            self._updates.warn(trainer.lightning_module, self.store.trained)
-        return {}
-
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._updates.finish(trainer, self.store.trained)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """If the model has been given an average, its masters become that too."""
@@ -134,90 +104,3 @@ class _Widened:
         if store.is_current(tensor) and is_plain(tensor) and store.hidden(tensor).device == tensor.device:
             return store.edited_master(tensor)
         return tensor.float() if tensor.dtype in HALF else tensor
-
-
-class _Look(NamedTuple):
-    """Some entries of each watched tensor, and how often it had been written, at one step."""
-
-    step: int
-    sample: Sample
-    writes: dict[str, int]
-
-
-class FrozenUpdates:
-    """Finds half-precision tensors that something other than an optimizer keeps changing, such as an average.
-
-    It looks after steps 1, 2, 4, 8 and so on, which takes one launch, and reads from the device only in ``warn``.
-    A write through ``.data`` shows in the values alone, and one that is rounded away in the count of writes alone.
-    """
-
-    def __init__(self) -> None:
-        self._steps = 0
-        self._looks: list[_Look] = []
-        self._steady_intervals: Counter[str] = Counter()
-        self._told: set[str] = set()
-
-    def count_step(self, trainer: pl.Trainer, trained: Collection[Tensor]) -> None:
-        """Call it before each step. ``trained`` are the parameters that an optimizer has had a gradient for."""
-        if self._steps.bit_count() == 1:
-            self._look(trainer, trained)
-        self._steps += 1
-
-    def finish(self, trainer: pl.Trainer, trained: Collection[Tensor]) -> None:
-        if self._looks:
-            self._look(trainer, trained)
-            self.warn(trainer.lightning_module, trained)
-
-    @torch.no_grad()
-    def _look(self, trainer: pl.Trainer, trained: Collection[Tensor]) -> None:
-        watched = {n: t for n, t in _untrained(trainer.lightning_module, trained) if n not in self._told}
-        writes = {
-            name: write_count(tensor)
-            for name, tensor in watched.items()
-            if isinstance(tensor, nn.Parameter) or trainer.world_size == 1  # DDP writes all buffers on every step
-        }
-        self._looks.append(_Look(self._steps, Sample(watched, _SAMPLE_ENTRIES), writes))
-
-    def warn(self, module: nn.Module, trained: Collection[Tensor]) -> None:
-        changed: set[str] = set()
-        for earlier, later in pairwise(self._looks):
-            changed.update(_differing(earlier.sample.read(), later.sample.read()))
-            for name in earlier.writes.keys() & later.writes.keys():
-                if later.writes[name] - earlier.writes[name] >= later.step - earlier.step:
-                    self._steady_intervals[name] += 1
-        del self._looks[:-1]
-        changed.update(name for name, count in self._steady_intervals.items() if count >= _STEADY_INTERVALS)
-        changed -= self._told
-        if not changed:
-            return
-        self._told |= changed
-        if names := [name for name, _ in _untrained(module, trained) if name in changed]:
-            owners = list(dict.fromkeys(_frozen_owner(module, name, trained) for name in names))
-            self._told.update(name for name, _ in named_tensors(module) if matches(name, owners))
-            warn_on_rank_zero(
-                f"Something other than an optimizer updates {short_list(names)} in half precision, where small "
-                "changes are rounded away: a moving average stalls. Keep them in fp32 with "
-                f"MasterWeightsPrecision(keep_fp32={owners[0] if len(owners) == 1 else owners!r})."
-            )
-
-
-def _untrained(module: nn.Module, trained: Collection[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in named_tensors(module):
-        harmless = not isinstance(tensor, nn.Parameter) and name.endswith(_HARMLESS_BUFFERS)
-        unusual = is_lazy(tensor) or tensor.is_meta or tensor.is_inference()
-        if tensor.dtype in HALF and tensor not in trained and not (harmless or unusual):
-            yield name, tensor
-
-
-def _frozen_owner(module: nn.Module, name: str, trained: Collection[Tensor]) -> str:
-    """The largest submodule round this tensor in which nothing is trained, or else the tensor."""
-    trained_names = [other for other, tensor in named_tensors(module) if tensor in trained]
-    parts = name.split(".")
-    paths = (".".join(parts[:length]) for length in range(1, len(parts)))
-    return next((path for path in paths if not any(n.startswith(f"{path}.") for n in trained_names)), name)
-
-
-def _differing(earlier: Mapping[str, np.ndarray], later: Mapping[str, np.ndarray]) -> list[str]:
-    """A tensor that has changed its size is a cache that was built again, and does not count."""
-    comparable = [name for name in later if name in earlier and earlier[name].shape == later[name].shape]
-    return [name for name in comparable if not np.array_equal(earlier[name], later[name], equal_nan=True)]

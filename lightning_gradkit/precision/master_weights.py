@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,7 @@ from ..core import arguments
 from ..core.compat import is_dtensor, local_shard
 from ..core.functional import grad_norm
 from ..core.gradients import clip_factor
-from ..core.names import matches
+from ..core.names import matches, without_wrappers
 from ..core.optimizers import parameters_of
 from ..engine.callback import KitCallback
 from ..engine.compat import is_accumulating
@@ -27,6 +28,7 @@ from ..engine.patches import shadow, wrap
 from . import compat, kept, stored
 from .compact_masters import CompactOptimizer, CompactStore
 from .digits import HALF
+from .frozen_updates import FrozenUpdates
 from .full_masters import MasterOptimizer, MasterStore, _OnMasters, redirect_wrappers
 from .master_callback import MasterCallback, reload_averages
 from .scaling import ScaledPrecision, choose_scaler
@@ -102,7 +104,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         return f"FSDPStrategy keeps fp32 shards itself: there, use Trainer(precision={mixed!r}) in its place"
 
     def kit_parts(self, trainer: pl.Trainer) -> list[KitCallback]:
-        return [*super().kit_parts(trainer), MasterCallback(self._store)]
+        return [*super().kit_parts(trainer), MasterCallback(self._store), FrozenUpdates(self._store)]
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         """Modules are built, and checkpoints loaded, in fp32. The cast comes after."""
@@ -120,6 +122,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         trainer = self._attach(module)
         compat.require_masters(type(self).__name__, pl.LightningModule)
         self._module = module
+        self._store.swap_out(copy=True)  # if this is a copy that was made inside a step
         self._cast(module)
         kept.place_borders(module, self.keep_fp32, trainer.strategy.root_device)
         if self._patched_trainer is not trainer:  # for good: people also save after the fit
@@ -136,21 +139,22 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         kept_values = {tensor: earlier.widest(tensor) for tensor in kept.kept_tensors(module, self.keep_fp32)}
         to_cast = {name: tensor for name, tensor in kept.named_tensors(module) if tensor not in kept_values}
         kept.warn_of_rounded_frequencies({n: t for n, t in to_cast.items() if not t.requires_grad}, self._dtype)
+        # By name, because the cast may replace the Parameter objects.
         names = {t: name for name, t in to_cast.items() if isinstance(t, nn.Parameter) and not is_lazy(t)}
-        recast = {name for p, name in names.items() if p.dtype in HALF and p.dtype != self._dtype}
+        inherited = {name for p, name in names.items() if p in earlier}
         masters = {
             name: earlier.widest(p)
             for p, name in names.items()
-            if p.dtype != self._dtype or (p in earlier and earlier is not self._store)
+            if p.dtype != self._dtype or (name in inherited and earlier is not self._store)
         }
         self._store.keep_only(names)
-        del to_cast, names
+        del to_cast, names  # so that each fp32 tensor is freed once its master is made
         compat.cast_module(module, self._dtype, kept_values)
         parameters = stored.parameters_by_name(module)
         while masters:
             name, values = masters.popitem()
-            if name in recast or (parameters[name] in earlier and values.dtype is torch.float32):
-                local_shard(parameters[name].data).copy_(local_shard(values))  # rounded once, and in this mode's way
+            if name in inherited:  # round it afresh: the earlier run may have had another dtype or mode
+                local_shard(parameters[name].data).copy_(local_shard(values))
             self._store.put(parameters[name], values)
 
     def _start_fit(self, trainer: pl.Trainer) -> None:
@@ -181,7 +185,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
             for optimizer in optimizers:
                 self._tie(optimizer)
         trained = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)}
-        for parameter in self._named_masters().values():
+        for parameter in self._names():
             if parameter not in trained and not is_dtensor(parameter):
                 self._store.move(parameter, torch.device("cpu"))
         return super().connect(model, optimizers, lr_schedulers)
@@ -216,31 +220,21 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        is_new = optimizer not in self._optimizers  # as after the Tuner has built them again
-        tied = self._tie(optimizer)
-        if is_new:
-            redirect_wrappers(model)
-        result = self._step(tied, model, closure, **kwargs)
+        tied = self._tie(optimizer)  # it is new if the Tuner has built the optimizers again
+        step: Callable[..., Any] = partial(super().optimizer_step, optimizer, model, **kwargs)
+        if self.compact:  # the optimizer's own step has been replaced
+            result = step(closure)
+        elif self._active is None and tied.drives_the_closure:
+            with tied.stepping(with_gradients=not model.automatic_optimization):
+                result = step(tied.in_half(closure))
+        else:  # running the closure first spares a swap there and back
+            loss = closure()
+            with tied.stepping():
+                result = step(lambda: loss)
         if not model.automatic_optimization:
             self._store.accumulator.note_step(parameters_of(optimizer))
-        return result
-
-    def _step(self, tied: MasterOptimizer, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        optimizer = tied.optimizer
-        if self.compact:
-            return super().optimizer_step(optimizer, model, closure, **kwargs)
-        if self._active is None and tied.drives_the_closure:
-            with tied.stepping(with_gradients=not model.automatic_optimization):
-                return super().optimizer_step(optimizer, model, tied.in_half(closure), **kwargs)
-        loss = closure()
-        if self._active is None:
-            with tied.stepping():
-                return super().optimizer_step(optimizer, model, lambda: loss, **kwargs)
-        self._scale_shared_gradients_again(optimizer)
-        with tied.stepping():
-            result = self._scaled_step(optimizer, model, loss, **kwargs)
-        if not model.automatic_optimization:  # of the half-precision gradients, only copies were unscaled
-            self._unscaled = self._unscaled.union(p for p in parameters_of(optimizer) if p.dtype not in HALF)
+            # Of the half-precision gradients, only copies were unscaled.
+            self._unscaled = frozenset(p for p in self._unscaled if p.dtype not in HALF)
         return result
 
     def take_clip_factor(self, parameters: Sequence[Tensor], factor: Tensor) -> None:
@@ -264,8 +258,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         return [masters[parameter] if parameter in masters else pick(parameter) for parameter in parameters]
 
     def hidden_tensors(self) -> dict[str, Tensor]:
-        names = self._first_names()
-        return {name: local_shard(self._store.hidden(parameter)).detach() for parameter, name in names.items()}
+        return {name: local_shard(self._store.hidden(p)).detach() for p, name in self._names().items()}
 
     def gradient_sums(self) -> dict[Tensor, Tensor]:
         return self._store.accumulator.sums()
@@ -279,9 +272,10 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         They are the live tensors, but in compact mode copies on the host. Edits to the parameters are not merged
         in, because they may be undone, as a swap with an average is. They are in the module's own state.
         """
-        names = self._first_names()
+        names = self._names()
         masters = {name: local_shard(self._store.master(p, on_host=self.compact)) for p, name in names.items()}
-        aliases = {name: names[p] for name, p in self._named_masters().items() if names[p] != name}
+        every_name = stored.parameters_by_name(self._module)
+        aliases = {name: names[p] for name, p in every_name.items() if p in names and names[p] != name}
         state = {"version": stored.MASTERS_VERSION, "masters": masters, "aliases": aliases, "local_shards": True}
         if isinstance(self._store, CompactStore):
             state["compact_steps"] = self._store.steps
@@ -299,7 +293,7 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
         super().on_save_checkpoint(checkpoint)
         state = checkpoint[type(self).__qualname__]
         state["local_shards"] = False
-        for parameter, name in self._first_names().items():
+        for parameter, name in self._names().items():
             master = stored.gathered(self._store.master(parameter)) if is_dtensor(parameter) else state["masters"][name]
             state["masters"][name] = master.cpu() if self._trainer.is_global_zero else None
 
@@ -326,23 +320,19 @@ class MasterWeightsPrecision(ScaledPrecision, pl.plugins.HalfPrecision, KeepsDig
     def _load_masters(self, masters: dict[str, Tensor], local_shards: bool) -> None:
         self._store.accumulator.clear()
         loaded = stored.load_masters(self._store, self._module, masters, local_shards, self._checkpoint_dtype)
-        for younger in self._first_names().keys() - loaded if local_shards else ():  # than this state
-            self._store.load(younger, local_shard(self._store.master(younger)).to(self._dtype))
+        if local_shards:  # a master that is younger than this state gives up its digits
+            for younger in self._names().keys() - loaded:
+                self._store.load(younger, local_shard(self._store.master(younger)).to(self._dtype))
 
-    def _named_masters(self) -> dict[str, Tensor]:
-        """The parameters that have a master, tied ones under each of their names."""
-        return {name: p for name, p in stored.parameters_by_name(self._module).items() if self._store.is_current(p)}
-
-    def _first_names(self) -> dict[Tensor, str]:
-        names: dict[Tensor, str] = {}
-        for name, parameter in self._named_masters().items():
-            names.setdefault(parameter, name)
-        return names
+    def _names(self) -> dict[Tensor, str]:
+        """The parameters that have a master, a tied one with its first name."""
+        return {p: without_wrappers(name) for name, p in self._module.named_parameters() if self._store.is_current(p)}
 
     def _tie(self, optimizer: Optimizer) -> MasterOptimizer:
         if optimizer not in self._optimizers:
             kind: Any = CompactOptimizer if self.compact else MasterOptimizer
             self._optimizers[optimizer] = kind(optimizer, self._store)
+            redirect_wrappers(self._module)
         return self._optimizers[optimizer]
 
     @torch.no_grad()

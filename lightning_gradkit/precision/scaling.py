@@ -157,19 +157,11 @@ class ScaledPrecision(pl.plugins.Precision):
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: pl.LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        if self._active is None:
+        """With a scaler: unscale, run the hooks, and step unless a rank overflowed."""
+        if (scaler := self._active) is None:
             return pl.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
         loss = closure()
-        self._scale_shared_gradients_again(optimizer)
-        result = self._scaled_step(optimizer, model, loss, **kwargs)
-        if not model.automatic_optimization:
-            self._unscaled = self._unscaled.union(parameters_of(optimizer))
-        return result
-
-    def _scaled_step(self, optimizer: Optimizer, model: pl.LightningModule, loss: Any, **kwargs: Any) -> Any:
-        """Unscale, run the hooks, and step unless a rank overflowed."""
-        scaler = self._active
-        assert scaler is not None
+        self._scale_shared_gradients_again(scaler, optimizer)
         scaler._retire(OptState.STEPPED)
         if not compat.is_unscaled(scaler, optimizer):
             scaler.unscale_(optimizer)
@@ -182,6 +174,7 @@ class ScaledPrecision(pl.plugins.Precision):
             scaler.update()
         else:
             self._stepped = frozenset(parameters_of(optimizer)).union(self._stepped or ())
+            self._unscaled = self._unscaled.union(parameters_of(optimizer))
         return result
 
     def kit_finish_batch(self, trainer: pl.Trainer) -> None:
@@ -197,9 +190,9 @@ class ScaledPrecision(pl.plugins.Precision):
         waiting = dict.fromkeys(p for o in trainer.optimizers for p in parameters_of(o) if p not in stepped)
         scale_(real_gradients(waiting), scale / before)
 
-    def _scale_shared_gradients_again(self, optimizer: Optimizer) -> None:
+    def _scale_shared_gradients_again(self, scaler: SyncedGradScaler, optimizer: Optimizer) -> None:
         """A parameter in two optimizers has one gradient, which must not be unscaled twice."""
-        if self._unscaled and self._active is not None and (scale := compat.loss_scale(self._active)) is not None:
+        if self._unscaled and (scale := compat.loss_scale(scaler)) is not None:
             shared = [parameter for parameter in parameters_of(optimizer) if parameter in self._unscaled]
             self._unscaled = self._unscaled.difference(shared)
             scale_(real_gradients(shared), scale)
@@ -212,13 +205,12 @@ class ScaledPrecision(pl.plugins.Precision):
             return
         if isinstance(optimizer, pl.core.optimizer.LightningOptimizer):
             optimizer = optimizer.optimizer
-        scaler = self._active
         scaled = False
-        if scaler is not None:
+        if (scaler := self._active) is not None:
             scaler._retire(OptState.STEPPED)
             scaled = not compat.is_unscaled(scaler, optimizer)
             if scaled:
-                self._scale_shared_gradients_again(optimizer)
+                self._scale_shared_gradients_again(scaler, optimizer)
                 clip_val *= scaler.get_scale()
         if gradient_clip_algorithm != "value":
             self.clip_grad_by_norm(optimizer, clip_val)
@@ -233,7 +225,8 @@ class ScaledPrecision(pl.plugins.Precision):
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         """torch's function raises on mixed meshes and sparse gradients, and its norm overflows in fp16."""
         parameters = parameters_of(optimizer)
-        if any(is_dtensor(p) or (p.grad is not None and not _is_plain(p.grad)) for p in parameters):
+        gradients = (p.grad for p in parameters if p.grad is not None)
+        if any(map(is_dtensor, parameters)) or any(g.layout is not torch.strided or g.itemsize <= 2 for g in gradients):
             clip_grad_norm_(parameters, clip_val)
         else:
             super().clip_grad_by_norm(optimizer, clip_val)
@@ -276,24 +269,27 @@ class _ScaleMonitor(KitCallback):
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         scaler = self.plugin.scaler
-        if scaler is None:
+        if scaler is None or (scale := compat.loss_scale(scaler)) is None:
             return {}
-        scale = compat.loss_scale(scaler)
-        return {} if scale is None else {"precision/loss_scale": scale, "precision/overflows": scaler._overflows}
-
-
-def _is_plain(gradient: Tensor) -> bool:
-    return gradient.layout is torch.strided and gradient.dtype.itemsize > 2
+        return {"precision/loss_scale": scale, "precision/overflows": scaler._overflows}
 
 
 class AutocastPrecision(ScaledPrecision):
     """The arguments of a mixed-precision plugin, and its device, which by default is the Trainer's."""
 
-    def _configure(
-        self, precision: str, device: str | torch.device | None, scaler: torch.amp.GradScaler | None
+    _stock_arguments: ClassVar[dict[str, Any]] = {}  # for the constructor of Lightning's plugin
+
+    def __init__(
+        self,
+        precision: str = "16-mixed",
+        device: str | torch.device | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        self.precision = arguments.choice("precision", precision, ("16-mixed", "bf16-mixed"))  # type: ignore[assignment]
-        self.scaler = choose_scaler(self.precision, scaler)
+        precision = arguments.choice("precision", precision, ("16-mixed", "bf16-mixed"))
+        with warnings.catch_warnings():  # Lightning builds a scaler of its own, which is dropped below
+            warnings.filterwarnings("ignore", message=".*CUDA is not available")
+            super().__init__(precision, **self._stock_arguments)  # type: ignore[call-arg]
+        self.scaler = choose_scaler(precision, scaler)
         self._asked_device = None if device is None else device_type(device)
         self.device = self._asked_device or "cpu"
 
@@ -330,14 +326,7 @@ class SyncedMixedPrecision(AutocastPrecision, pl.plugins.MixedPrecision):  # typ
         Trainer(plugins=[SyncedMixedPrecision("16-mixed")])
     """
 
-    def __init__(
-        self,
-        precision: str = "16-mixed",
-        device: str | torch.device | None = None,
-        scaler: torch.amp.GradScaler | None = None,
-    ) -> None:
-        pl.plugins.MixedPrecision.__init__(self, "bf16-mixed", "cpu")  # so that it builds no scaler
-        self._configure(precision, device, scaler)
+    _stock_arguments: ClassVar[dict[str, Any]] = {"device": "cpu"}
 
 
 @compat_precision.pickled_by_public_name
@@ -352,19 +341,6 @@ class SyncedFSDPPrecision(AutocastPrecision, pl.plugins.FSDPPrecision):  # type:
     """
 
     _stock_key = "FSDPPrecision"
-
-    def __init__(
-        self,
-        precision: str = "16-mixed",
-        device: str | torch.device | None = None,
-        scaler: torch.amp.GradScaler | None = None,
-    ) -> None:
-        self._configure(precision, device, scaler)
-        ours = self.scaler
-        with warnings.catch_warnings():  # Lightning builds a CUDA scaler, which is dropped here
-            warnings.filterwarnings("ignore", message=".*CUDA is not available")
-            pl.plugins.FSDPPrecision.__init__(self, self.precision)  # type: ignore[arg-type]
-        self.scaler = ours
 
     def forward_context(self) -> AbstractContextManager[Any]:
         """Lightning's own always names CUDA."""

@@ -1,5 +1,6 @@
 """Master weights from the outside: in a checkpoint, for an export, and their copy into the parameters."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from ..core.sample import has_numbers, is_readable
 from ..storage import paths
 from . import compat
 from .digits import HALF, rounds_to, with_digits
-from .full_masters import STORE_ATTRIBUTE, MasterStore, own_masters
+from .full_masters import STORE_ATTRIBUTE, MasterStore, copy_own_masters
 
 if TYPE_CHECKING:
     from ..engine.framework import pl
@@ -38,9 +39,8 @@ def update_master_weights(optimizer: Optimizer) -> None:
     """
     if (store := getattr(optimizer, STORE_ATTRIBUTE, None)) is not None:
         store.copy_to_parameters(parameters_of(optimizer))
-        return
-    with torch.no_grad():
-        compat.copy_all(*own_masters(optimizer))
+    else:
+        copy_own_masters(optimizer, to_parameters=True)
 
 
 def fp32_state_dict(checkpoint: "pl.Trainer | Mapping[str, Any] | str | os.PathLike[str]") -> dict[str, Any]:
@@ -102,9 +102,7 @@ def _weights_of_trainer(trainer: Any) -> dict[str, Any]:
 
 
 def _convert(weights: Any, function: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
-    result = weights.copy()
-    if hasattr(weights, "_metadata"):  # the modules' versions, which load_state_dict reads
-        result._metadata = weights._metadata
+    result = copy.copy(weights)  # with the modules' versions, an attribute that load_state_dict reads
     for key, value in weights.items():
         if isinstance(value, Tensor) and not is_lazy(value):
             result[key] = function(without_wrappers(key), value)

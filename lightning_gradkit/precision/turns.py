@@ -27,35 +27,37 @@ _BF16_ERROR = 2**-8
 _TRIAL_GROUPS = 3  # later ones count as one
 
 
-class Turns:
-    """Lets several calls of ``step`` pass for one. Inside it, the parameters have no gradients and no hook runs.
+class Turns(ExitStack):
+    """Lets several calls of ``step`` pass for one. Until it closes, the parameters have no gradients and no hook runs.
 
     Each call finds the numbers in the optimizer and its groups, such as a step count, as they were before the first.
     """
 
     def __init__(self, optimizer: Optimizer, step: Callable[[], Any]) -> None:
+        super().__init__()
         self.gradients = {p: p.grad for p in parameters_of(optimizer) if p.grad is not None}
         self.calls = 0
-        self._optimizer = optimizer
         self._step = step
-        self._undo = ExitStack()
-
-    def __enter__(self) -> "Turns":
-        self._undo.enter_context(compat.without_step_hooks(self._optimizer))
-        self._undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)  # manual optimization steps inside the forward context
-        self._tables = _tables(self._optimizer)
+        self._tables = _tables(optimizer)
         self._before = [dict(table) for table in self._tables]
         self._changes: list[dict[str, Any]] = [{} for _ in self._tables]
+        self.enter_context(compat.without_step_hooks(optimizer))
+        self.callback(torch.set_default_dtype, torch.get_default_dtype())
+        self.callback(self._finish)
+        torch.set_default_dtype(torch.float32)  # manual optimization steps inside the forward context
         for parameter in self.gradients:
             parameter.grad = None
-        return self
 
-    def call(self) -> None:
+    def call(self, parameters: Sequence[Tensor] = ()) -> None:
+        """One call of ``step``, for which these parameters get their own gradients back."""
         self.calls += 1
         for table in self._tables:  # a counter may be a tensor, which the step changes in place
             table.update({k: v.clone() for k, v in table.items() if isinstance(v, Tensor) and _is_number(k, v)})
+        for parameter in parameters:
+            parameter.grad = self.gradients[parameter]
         self._step()
+        for parameter in parameters:
+            parameter.grad = None
         for table, before, changes in zip(self._tables, self._before, self._changes, strict=True):
             for key in [k for k, v in table.items() if _is_number(k, v) and v is not before.get(k)]:
                 value = table.pop(key)
@@ -64,20 +66,11 @@ class Turns:
                 if key in before:
                     table[key] = before[key]
 
-    def call_for(self, parameters: Sequence[Tensor]) -> None:
-        """With these parameters' own gradients."""
-        for parameter in parameters:
-            parameter.grad = self.gradients[parameter]
-        self.call()
-        for parameter in parameters:
-            parameter.grad = None
-
-    def __exit__(self, *_: Any) -> None:
+    def _finish(self) -> None:
         for table, changes in zip(self._tables, self._changes, strict=True):
             table.update(changes)
         for parameter, gradient in self.gradients.items():
             parameter.grad = gradient
-        self._undo.close()
 
 
 def _is_number(key: str, value: Any) -> bool:
@@ -193,7 +186,7 @@ class _Trial:
         loss = (1 + self._random(())).to(self._parameters[0].device)
         with Turns(self._optimizer, partial(self._call, loss)) as turns:
             for part in [[p] for p in self._parameters] if in_turns else [self._parameters]:
-                turns.call_for(part)
+                turns.call(part)
         return self._weights() - before
 
     def _call(self, loss: Tensor) -> None:

@@ -1,6 +1,6 @@
-"""What ``samples/precision_pickles_v1.xz`` holds, and the script that wrote it with release 0.2.0 on the path.
+"""What ``samples/precision_pickles_*.xz`` hold, and the script that wrote them: v1 with release 0.2.0 on the path.
 
-``python -c "from tests.precision.pickled import write; write('precision_pickles_v1.xz')"``
+``python -c "from tests.precision.pickled import write; write('precision_pickles_0_3_0.xz')"``
 """
 
 import lzma
@@ -8,6 +8,7 @@ import pickle
 from pathlib import Path
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.support.pickled import SIDES, Fitting, Net, OldNet
 
@@ -37,6 +38,11 @@ class OldSwitchingNet(Switches, OldNet):
     pass
 
 
+class Unpickled(LambdaCallback):
+    def __reduce__(self):
+        return LambdaCallback, ()
+
+
 def pickles_of(package):
     side, entries = SIDES[package], {}
     scaler = side.kit.SyncedGradScaler("cpu", 256.0, growth_interval=7)
@@ -57,5 +63,22 @@ def pickles_of(package):
     return entries
 
 
+def inside_a_step(compact):
+    """A Trainer whose optimizer is about to step, and its masters."""
+
+    def keep(trainer, *_):
+        if trainer.global_step == 2:
+            kept.append(pickle.dumps((trainer, trainer.precision_plugin.state_dict()["masters"])))
+
+    side, kept = SIDES["lightning"], []
+    side.fit(
+        [Unpickled(on_before_optimizer_step=keep)], steps=3, plugins=[side.kit.MasterWeightsPrecision(compact=compact)]
+    )
+    return kept[0]
+
+
 def write(path):
-    Path(path).write_bytes(lzma.compress(pickle.dumps({package: pickles_of(package) for package in SIDES})))
+    entries = {package: pickles_of(package) for package in SIDES}
+    entries["inside_a_step"] = {compact: inside_a_step(compact) for compact in (False, True)}
+    entries["version"] = SIDES["lightning"].pl.__version__
+    Path(path).write_bytes(lzma.compress(pickle.dumps(entries)))

@@ -144,6 +144,31 @@ def test_several_optimizers(script):
     assert_like_fp32(partial(Manual, script), slopes(3), masters())
 
 
+class Wrapper(torch.optim.Optimizer):
+    """Skips ``Optimizer.__init__``, and so has no step hooks."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state, self.defaults = (
+            inner,
+            inner.param_groups,
+            inner.state,
+            inner.defaults,
+        )
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+@pytest.mark.parametrize("script", [steps_bare_optimizers, steps_with_closures])
+def test_a_bare_step_of_a_wrapper_without_hooks_reaches_the_masters(script):
+    class Wrapped(Manual):
+        def configure_optimizers(self):
+            return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
+
+    ours, reference = (fit(Wrapped(script), slopes(3), plugin) for plugin in (masters(), None))
+    assert_equal(gk.fp32_state_dict(ours), reference.model.state_dict())
+
+
 def test_lbfgs_evaluates_the_half_model_at_each_new_point():
     class Bowl(Slope):
         def training_step(self, batch, batch_idx):
