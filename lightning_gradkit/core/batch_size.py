@@ -10,6 +10,8 @@ from typing import Any, cast
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .nested import children_of
+
 # The search runs on every batch, and a batch may hold long lists or refer to itself.
 _MAX_DEPTH = 4
 _MAX_PARTS = 32
@@ -53,14 +55,10 @@ def _search(item: Any, measure: _Measure, depth: int) -> int | None:
 
 
 def _parts(item: Any) -> Iterable[Any]:
-    if isinstance(item, (list, tuple)):
-        return item
-    if isinstance(item, Mapping):
-        return item.values()
     if isinstance(item, Tensor):
         return ()
-    if dataclasses.is_dataclass(item):
-        return (getattr(item, field.name, None) for field in dataclasses.fields(item))
+    if (children := children_of(item)) is not None:
+        return (child for _, child in children)
     if callable(getattr(type(item), "keys", None)) and _has(item, "__getitem__"):
         return (item[key] for key in item.keys())  # noqa: SIM118 - iterating the object may give something else
     if _has(item, "__next__"):  # a step that fetches for itself: the loader's own tensors are no batch

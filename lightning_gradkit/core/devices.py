@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nested import map_leaves
-
 HOST = torch.device("cpu")
 
 
@@ -72,7 +70,7 @@ def number_if_free(value: Tensor) -> Tensor | float:
 
     Right after a backward pass the caches are cold, and each small torch operation costs 10 to 30 µs.
     """
-    return value.item() if is_host(value.device) else value.reshape(()).to(wide_dtype(value.device), copy=True)
+    return value.item() if value.is_cpu else value.reshape(()).to(wide_dtype(value.device), copy=True)
 
 
 def host_scalar(value: float) -> Tensor:
@@ -96,19 +94,10 @@ def move(value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     has been freed by then. And MPS cannot make float64, not even on the way to the host.
     """
     if value.device == device:
-        return value.to(dtype)
+        return value if value.dtype is dtype else value.to(dtype)
     if value.is_cpu:
         return value.to(dtype).to(device, non_blocking=device.type == "cuda")
     return value.to(device).to(dtype)
-
-
-def to_host(state: Any) -> Any:
-    """Nested dicts, lists and tuples with their tensors in host memory, as stored state must have them.
-
-    Lightning loads some checkpoints without ``map_location``. A device tensor there would make every rank open
-    the first GPU.
-    """
-    return map_leaves(lambda leaf: leaf.detach().cpu() if isinstance(leaf, Tensor) and not leaf.is_cpu else leaf, state)
 
 
 def generator_state(device: torch.device) -> Tensor | None:
@@ -124,7 +113,7 @@ def set_generator_state(device: torch.device, state: Tensor | None) -> None:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Manual optimization steps inside autocast, which would lower the precision of statistics."""
-    kind = device.type
+    kind = "cpu" if device == HOST else device.type
     if (kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return nullcontext()

@@ -59,7 +59,7 @@ def by_device_and_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     """The factor that clips ``norm`` to ``limit``, with torch's 1e-6."""
-    if isinstance(limit, float) and devices.is_host(norm.device):
+    if isinstance(limit, float) and norm.is_cpu:
         return devices.host_scalar(min(limit / (norm.item() + 1e-6), 1.0))
     return (limit / (norm + 1e-6)).clamp_max(1.0)
 
@@ -74,7 +74,7 @@ def scale_(gradients: Sequence[Tensor], factor: Tensor, *, may_round_down: bool 
     if factor.ndim:
         _scale_each_(gradients, factor)
         return
-    number = factor.item() if devices.is_host(factor.device) else None
+    number = factor.item() if factor.is_cpu else None
     if number == 1:
         return
     # A factor this small loses its digits in fp32. Its root does not.
@@ -126,7 +126,7 @@ def multiply_each_(tensors: Sequence[Tensor], factors: Sequence[Tensor]) -> None
 
 
 def _scale_each_(gradients: Sequence[Tensor], factors: Tensor) -> None:
-    numbers = factors.tolist() if devices.is_host(factors.device) else None
+    numbers = factors.tolist() if factors.is_cpu else None
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for position, gradient in enumerate(gradients):
         if numbers is None or numbers[position] != 1:

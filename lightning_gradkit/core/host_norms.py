@@ -1,6 +1,7 @@
 """Norms of CPU tensors: on all threads, accurate, and with no full copy."""
 
 import math
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -30,20 +31,20 @@ _FEW_VALUES = 8  # among their bf16 norms. Rows of normal entries have 15 or mor
 
 def host_norms(tensors: list[Tensor], p: float) -> Tensor:
     """The p-norm of each of some real tensors of one dtype, in float64."""
-    sizes = list(map(Tensor.numel, tensors))
-    lengths = np.array(sizes)
+    sizes = tuple(map(Tensor.numel, tensors))
     if p == 2 and len(sizes) <= _FEW and sum(sizes) <= 2 * _BATCH and all(sizes) and tensors[0].dtype != torch.float64:
-        return torch.from_numpy(np.sqrt(_sums_of_powers(tensors, lengths, p)))  # too little to be worth sorting
+        return torch.from_numpy(np.sqrt(_sums_of_powers(tensors, _starts(sizes), p)))  # too little to be worth sorting
     short = list(tensors)
+    lengths = np.array(sizes)
     # A large tensor shrinks to the norms of its rows; then all are short, and are finished in float64.
     large = np.flatnonzero((lengths > _SMALL) | (lengths == 0)).tolist()
     for position, shortened in zip(large, _shorten([tensors[position] for position in large], p), strict=True):
         short[position] = shortened
         lengths[position] = shortened.numel()
     starts = lengths.cumsum() - lengths
-    cuts = [0, *(np.flatnonzero(np.diff(starts // _BATCH)) + 1).tolist(), len(short)]
+    cuts = pairwise([0, *(np.flatnonzero(np.diff(starts // _BATCH)) + 1).tolist(), len(short)])
     with np.errstate(all="ignore"):
-        norms = np.concatenate([_sums_of_powers(short[a:b], lengths[a:b], p) for a, b in pairwise(cuts)])
+        norms = np.concatenate([_sums_of_powers(short[a:b], starts[a:b] - starts[a], p) for a, b in cuts])
     if p != math.inf:
         norms **= 1 / p
         in_range = (norms > (_TINY_NORM if p == 2 else 1e-280 ** (1 / p))) & (norms < math.inf)
@@ -52,12 +53,17 @@ def host_norms(tensors: list[Tensor], p: float) -> Tensor:
     return torch.from_numpy(norms)
 
 
-def _sums_of_powers(tensors: list[Tensor], lengths: np.ndarray, p: float) -> np.ndarray:
+@lru_cache(maxsize=16)
+def _starts(sizes: tuple[int, ...]) -> np.ndarray:
+    """Where each tensor begins, once they are joined."""
+    return np.cumsum([0, *sizes[:-1]])
+
+
+def _sums_of_powers(tensors: list[Tensor], starts: np.ndarray, p: float) -> np.ndarray:
     """In float64, for some short tensors at once, none of them empty. For an infinite p, the largest entries."""
-    are_flat = set(map(Tensor.dim, tensors)) == {1}
+    are_flat = tensors[0].ndim == 1 and set(map(Tensor.dim, tensors)) == {1}
     joined = torch.cat(tensors) if are_flat else compat.flatten_and_join(tensors)
     values = (joined.float() if joined.dtype is torch.bfloat16 else joined).numpy(force=True).astype(np.float64)
-    starts = lengths.cumsum() - lengths
     if p == math.inf:
         return np.maximum.reduceat(abs(values), starts)
     return np.add.reduceat(np.square(values, out=values) if p == 2 else abs(values) ** p, starts)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from . import devices
 from .host_norms import HALF, host_norms
 
 _NOWHERE = -1
+_KIND_OF = attrgetter("device", "dtype")
 
 
 def tensor_norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
@@ -20,7 +22,7 @@ def tensor_norms(tensors: Sequence[Tensor], p: float, device: torch.device) -> T
     wide = devices.wide_dtype(device)
     if not tensors:
         return torch.zeros(0, dtype=wide, device=device)
-    kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
+    kinds = list(map(_KIND_OF, tensors))
     if kinds.count(kinds[0]) == len(kinds):
         return devices.move(_norms_of_one_kind(list(tensors), p), wide, device)
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
@@ -66,7 +68,7 @@ def _runs(indices: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
 def combine(norms: Tensor, p: float) -> Tensor:
     """The p-norm along dimension 0 of non-negative values, with no overflow or underflow in the powers."""
     if p == 2 and norms.ndim == 1:
-        if devices.is_host(norms.device):
+        if norms.is_cpu:
             return devices.host_scalar(math.hypot(*norms.tolist()))
         return vector_norm(norms)  # the kernel behind ``norms`` has summed these very squares
     peak = norms.amax(0)
@@ -92,7 +94,7 @@ def combine_groups(norms: Tensor, group_of: Tensor, groups: int, p: float) -> Te
 def _norms_of_one_kind(tensors: list[Tensor], p: float) -> Tensor:
     if tensors[0].dtype.is_complex:
         tensors = [torch.view_as_real(tensor.resolve_conj()) if p == 2 else tensor.abs() for tensor in tensors]
-    return host_norms(tensors, p) if devices.is_host(tensors[0].device) else _accelerator_norms(tensors, p)
+    return host_norms(tensors, p) if tensors[0].is_cpu else _accelerator_norms(tensors, p)
 
 
 def _accelerator_norms(tensors: list[Tensor], p: float) -> Tensor:

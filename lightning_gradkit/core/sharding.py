@@ -56,7 +56,7 @@ class Norms:
 
     def on_host(self) -> "Norms":
         """A copy on the host, in one transfer."""
-        if devices.is_host(self.present.device):
+        if self.present.is_cpu:
             return self
         parts = [*self.per_tensor.values(), self.present, self.extras]
         *norms, present, extras = torch.cat(parts).cpu().double().split_with_sizes([len(part) for part in parts])

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .devices import beside, is_host, read_lists, to_host, upload, wide_dtype
+from .devices import beside, read_lists, upload, wide_dtype
+from .storable import storable
 
 FOLD_EVERY = 64
 
@@ -55,7 +56,7 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         self._fold()
-        return {"totals": to_host(self._totals)}
+        return {"totals": storable(self._totals)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._waiting = []
@@ -86,7 +87,7 @@ class Window:
             maximum = maximum.maximum(earlier[2])
         # cumsum adds in order, so a checkpoint, which folds early, does not change the rounding. On CUDA, older
         # releases of torch refuse it under Trainer(deterministic=True).
-        total = sums.cumsum(0)[-1] if is_host(sums.device) else sums.sum(0)
+        total = sums.cumsum(0)[-1] if sums.is_cpu else sums.sum(0)
         self._totals = torch.stack([total, count, maximum])
 
     def _fold(self) -> None:

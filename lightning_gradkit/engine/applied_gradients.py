@@ -100,11 +100,15 @@ class AppliedGradients:
 
     A later hook may change the gradients, and so may the optimizer. An update may move parameters that no optimizer
     lists. And weights may change with no update that Lightning sees.
+
+    Attributes:
+        is_idle: The current update is not checked, and no suspicion is open. The pass then leaves out its calls.
     """
 
     def __init__(
         self, trainer: pl.Trainer, layouts: Layouts, status: RunStatus, undo: ExitStack, has_run: Callable[[], bool]
     ) -> None:
+        self.is_idle = False
         self._trainer = trainer
         self._layouts = layouts
         self._status = status
@@ -130,7 +134,7 @@ class AppliedGradients:
         """Whether the ``grad/`` keys may say that this optimizer's gradients were clipped."""
         return index not in self._distrusted
 
-    def _say(self, cause: str, consequence: str) -> None:
+    def say(self, cause: str, consequence: str) -> None:
         self._status.unseen_gradients = self._status.unseen_gradients or cause
         if not self._has_warned:
             self._has_warned = True
@@ -140,6 +144,8 @@ class AppliedGradients:
         self._updates[id(optimizer)] += 1
         count = self._updates[id(optimizer)]
         self._is_due = count <= _FIRST_UPDATES or count.bit_count() == 1
+        is_open = self._edited_by_hooks or self._unstepped or self._moved or self._has_found_moved or self._step
+        self.is_idle = not (self._is_due or is_open)
         self._is_foreign = self._is_due and not is_torchs_own(optimizer)
         if self._is_foreign:
             wrap(undo, optimizer, "step", self._step_and_compare)
@@ -155,12 +161,10 @@ class AppliedGradients:
         if self._checks_hooks(step) and has_later_hooks(step.trainer):
             self._mark = _Mark(step.layout.parameters, step.layout.device)
 
-    def end_update(self, was_judged: bool) -> None:
+    def end_update(self) -> None:
         self._mark = None
         self._is_due = False
         self._is_foreign = False
-        if not was_judged:
-            self._say("The precision plugin leaves out Lightning's clipping hook", "A bad step was not guarded.")
         if not self._trainer.lightning_module.automatic_optimization:
             self._find_moved_parameters()
 
@@ -184,7 +188,7 @@ class AppliedGradients:
             self._edited_by_hooks.add(step.optimizer_index)
         if change.grown and step.is_clipped and not change.replaced:  # it may mean to add noise after the clip
             self._distrusted.add(step.optimizer_index)
-            self._say(
+            self.say(
                 "An on_before_optimizer_step hook enlarges the gradients after the kit has clipped them",
                 "So the limit does not hold, and no clip is logged. To clip last, list the clipper after that hook.",
             )
@@ -222,7 +226,7 @@ class AppliedGradients:
     def _distrust_if(self, has_changed: bool) -> None:
         if has_changed and self._step is not None:
             self._distrusted.add(self._step.optimizer_index)
-            self._say(
+            self.say(
                 f"{type(self._step.optimizer).__name__} applies other gradients than those of backward",
                 "The kit cannot clip or guard those, so it logs no clip, and grad/norm is the norm after backward.",
             )
@@ -249,7 +253,7 @@ class AppliedGradients:
             self._layouts.adopt(index, parameters)
             return
         known = {id(parameter): name for name, parameter in self._trainer.lightning_module.named_parameters()}
-        self._say(
+        self.say(
             f"The step also updates {short_list([known[id(each)] for each in parameters])}, which no optimizer lists",
             "They are not clipped, guarded or logged. Return their optimizer from configure_optimizers.",
         )
@@ -309,4 +313,4 @@ class AppliedGradients:
 
     def _say_unseen(self, cause: str, advice: str) -> None:
         self._unstepped = {}
-        self._say(cause, f"{advice} Until then the gradients are not clipped, guarded or logged.")
+        self.say(cause, f"{advice} Until then the gradients are not clipped, guarded or logged.")

@@ -63,7 +63,8 @@ class BackwardNotes:
             self.count += 1
 
     def _unscaled(self, loss: Tensor) -> Tensor | float:
-        scaled = devices.number_if_free(compat.plain_scalar(loss))
+        is_plain = type(loss) is Tensor and loss.is_cpu and not loss.ndim
+        scaled = loss.item() if is_plain else devices.number_if_free(compat.plain_scalar(loss))
         if isinstance(self.scale, Tensor):
             return scaled / self.scale
         if self.scale == 1:

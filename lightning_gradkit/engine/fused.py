@@ -59,7 +59,7 @@ class FusedOptimizers:
 
     def takes_factor(self, step: StepRecord, factor: Tensor, update: Update, plan: Plan) -> bool:
         """Hand the factor to the precision plugin or the optimizer if that is safe, and return whether it was."""
-        number = factor.item() if not factor.ndim and devices.is_host(factor.device) else None
+        number = factor.item() if not factor.ndim and factor.is_cpu else None
         if number is not None and (number == 1 or number < TINY_FACTOR):
             return False
         keeper = digit_keeper(step.trainer)

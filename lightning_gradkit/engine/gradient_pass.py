@@ -23,7 +23,7 @@ from .buffers import BufferKeeper
 from .exact_weights import digit_keeper
 from .framework import pl
 from .fused import FusedOptimizers
-from .joint import JointGroup
+from .joint import JointGroup, joined_optimizers
 from .layouts import Layouts
 from .patches import wrap
 from .skipping import Skipper, Update
@@ -43,7 +43,7 @@ class GradientPass:
     """What the gradient callbacks of one ``fit`` have in common. Only ``tallies`` outlives it."""
 
     _layouts: Layouts
-    _joint: JointGroup
+    _joint: JointGroup | None
     _plans: list[Plan]
     _applied: AppliedGradients
 
@@ -63,7 +63,8 @@ class GradientPass:
         self._skipper = Skipper()
         self._fused = FusedOptimizers(coordinator.later_hooks)
         self._weights = WeightCheck(coordinator.announcer)
-        self._update = Update()
+        self._between_updates = Update()
+        self._update = self._between_updates
         self._buffers: BufferKeeper | None = None
         self._uncounted: StepRecord | None = None  # counting waits until the optimizer has been launched
         self._streak = 0  # of bad steps
@@ -84,8 +85,9 @@ class GradientPass:
         compat.require_pass(compat.feature_among([*self.members, *listed]), trainer, self.is_optional)
         for member in self.members:
             member.kit_check_optimizers(trainer)
-        self._joint = JointGroup(trainer, self.members)
-        self._layouts = Layouts(trainer, self.members, self._joint.group_of)
+        joined = joined_optimizers(trainer, self.members)
+        self._joint = JointGroup() if joined else None
+        self._layouts = Layouts(trainer, self.members, joined)
         self._plan(trainer)
         undo = self._coordinator.undo
         self._applied = AppliedGradients(trainer, self._layouts, self.status, undo, lambda: self._update.passes > 0)
@@ -110,16 +112,19 @@ class GradientPass:
 
     @may_stand_down
     def start_batch(self, trainer: pl.Trainer) -> None:
-        self.open(trainer)  # the Tuner trains before on_fit_start
-        self.count_step()
+        if not self._is_open:  # the Tuner trains before on_fit_start
+            self.open(trainer)
+        if self._uncounted is not None:
+            self.count_step()
         if self._buffers is None and any(member.restore_buffers for member in self.members):
             self._buffers = BufferKeeper(trainer.lightning_module, is_thrifty=True)
             self._buffers.save()
         elif self._buffers is not None and self.steps:  # the first batch of a step
             self._buffers.save()
+        if not self._applied.is_idle:
+            self._applied.start_batch(self.members)
         if self._has_guards:
             self._weights.start(trainer)
-        self._applied.start_batch(self.members)
         self.steps = []
         self._backward.start_batch()
         self._is_in_batch = True
@@ -127,10 +132,14 @@ class GradientPass:
     @may_stand_down
     def note_backward(self, trainer: pl.Trainer, loss: Tensor) -> None:
         self._layouts.note_backward()
-        self._applied.note_backward()
-        self._joint.note_backward(trainer)
+        if not self._applied.is_idle:
+            self._applied.note_backward()
+        if self._joint:
+            self._joint.note_backward(trainer)
         self._update.used_closure = True
-        weight = math.prod([member.kit_weigh_backward(trainer, loss) for member in self._weighing])
+        weight = 1.0
+        for member in self._weighing:
+            weight *= member.kit_weigh_backward(trainer, loss)
         self._backward.add(trainer, loss, weight, keep_loss=self._has_guards)
 
     # One update
@@ -142,7 +151,8 @@ class GradientPass:
         """In place of ``strategy.optimizer_step``, inside which Lightning calls ``run`` and ``_after_hooks``."""
         if self.has_stood_down:
             return original(optimizer, *args, **kwargs)
-        self._joint.scale_again(trainer, optimizer)
+        if self._joint:
+            self._joint.scale_again(trainer, optimizer)
         update = Update(is_open=True)
         self._update = update
         try:
@@ -152,16 +162,22 @@ class GradientPass:
             return original(optimizer, *args, **kwargs)
         finally:
             update.undo.close()
-            self._update = Update()
-            self._applied.end_update(was_judged=update.postponed is None)
+            self._update = self._between_updates
+            if update.postponed is not None:
+                cause = "The precision plugin leaves out Lightning's clipping hook"
+                self._applied.say(cause, "A bad step was not guarded.")
+            if not self._applied.is_idle:
+                self._applied.end_update()
 
     @may_stand_down
     def run(self, trainer: pl.Trainer, optimizer: Optimizer) -> None:
         """At the coordinator's place among the ``on_before_optimizer_step`` hooks."""
-        index = next((i for i, candidate in enumerate(trainer.optimizers) if candidate is optimizer), None)
-        if index is None:  # one that the user wrapped for Lightning, but did not give to the Trainer
+        listed = list(map(id, trainer.optimizers))
+        if id(optimizer) not in listed:  # one that the user wrapped for Lightning, but did not give to the Trainer
             return
-        self.open(trainer)
+        index = listed.index(id(optimizer))
+        if not self._is_open:
+            self.open(trainer)
         if not self._update.is_open:  # a plugin has called the hooks outside the strategy's step
             self._update = Update()
         self._update.passes += 1
@@ -169,7 +185,7 @@ class GradientPass:
             self._plan(trainer)
         plan = self._plans[index]
         with torch.no_grad(), devices.without_autocast(trainer.strategy.root_device):
-            if (leader := self._joint.step_to_follow(index)) is not None:
+            if self._joint and (leader := self._joint.step_to_follow(index)) is not None:
                 self._follow(leader, index, optimizer)
                 return
             step = self._measure(trainer, index, may_unscale=not plan.only_watches)
@@ -182,12 +198,15 @@ class GradientPass:
     @torch.compiler.disable(recursive=False)
     def _after_hooks(self, clip: Callable[..., None], module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """In place of Lightning's clip, the last thing between the project's hooks and the optimizer."""
-        if self._update.step is not None:
-            self._catch_up_with_hooks(self._update.step, optimizer)
-        if not self._update.refused:  # torch's clip by value fails where there are no gradients
+        update = self._update
+        if update.step is not None and (update.refused or not self._applied.is_idle):
+            self._catch_up_with_hooks(update.step, optimizer)
+        if not update.refused:  # torch's clip by value fails where there are no gradients
             clip(module, optimizer, *args, **kwargs)
-        if self._update.step is not None or self._update.postponed is not None:
-            self._after_trainers_clip(optimizer)
+        if update.postponed is not None:
+            self._judge_postponed(update.postponed, optimizer)
+        elif update.step is not None and not (update.step.is_clipped and self._applied.is_idle):
+            self._after_trainers_clip(update.step)
 
     @may_stand_down
     def _catch_up_with_hooks(self, step: StepRecord, optimizer: Optimizer) -> None:
@@ -199,21 +218,22 @@ class GradientPass:
                 self._act(self._measure(step.trainer, step.optimizer_index, not step.is_scaled), optimizer)
 
     @may_stand_down
-    def _after_trainers_clip(self, optimizer: Optimizer) -> None:
-        update = self._update
-        if (first := update.postponed) is not None:
-            update.postponed = None
-            with torch.no_grad(), devices.without_autocast(first.layout.device):
-                step = self._measure(first.trainer, first.optimizer_index, True)
-                if step.measured and (step.scaler is not None or not step.before.total().isfinite()):
-                    # A clip has spread the NaN to all layers since, and a scaler skips the step whatever was mended.
-                    step.before = first.before
-                    step.edited = first.before
-                self._act(step, optimizer)
-        elif update.step is not None and update.step.measured and not update.step.vetoed:
-            index = update.step.optimizer_index
-            stages.note_trainers_clip(update.step, self._plans[index], self._applied.hooks_edit(index))
-            self._applied.mark_for_optimizer(update.step)
+    def _judge_postponed(self, first: StepRecord, optimizer: Optimizer) -> None:
+        self._update.postponed = None
+        with torch.no_grad(), devices.without_autocast(first.layout.device):
+            step = self._measure(first.trainer, first.optimizer_index, True)
+            if step.measured and (step.scaler is not None or not step.before.total().isfinite()):
+                # A clip has spread the NaN to all layers since, and a scaler skips the step whatever was mended.
+                step.before = first.before
+                step.edited = first.before
+            self._act(step, optimizer)
+
+    @may_stand_down
+    def _after_trainers_clip(self, step: StepRecord) -> None:
+        if step.measured and not step.vetoed:
+            index = step.optimizer_index
+            stages.note_trainers_clip(step, self._plans[index], self._applied.hooks_edit(index))
+            self._applied.mark_for_optimizer(step)
 
     def _clip_unless_refused(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self._update.refused:
@@ -224,27 +244,28 @@ class GradientPass:
     def _measure(self, trainer: pl.Trainer, index: int, may_unscale: bool) -> StepRecord:
         plan = self._plans[index]
         optimizer = trainer.optimizers[index]
-        step = StepRecord(trainer, self._joint.group_of(index), *self._layouts.for_step(index))
+        step = self._layouts.new_step(index)
         # When training_step returns None under a scaler, Lightning neither unscales nor steps.
         is_void = step.scaler is not None and trainer.lightning_module.automatic_optimization
         if not plan.members or (is_void and not self._backward.ran_in_batch):
             return step
-        if may_unscale:
-            self._update.unscale(step.scaler, optimizer)
-        else:  # the project's hooks may expect a fused optimizer's scaled gradients
-            step.is_scaled = step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer)
-        if len(step.optimizers) > 1:
+        if step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer):
+            if may_unscale:
+                self._update.unscale(step.scaler, optimizer)
+            else:  # the project's hooks may expect a fused optimizer's scaled gradients
+                step.is_scaled = True
+        if self._joint and len(step.optimizers) > 1:
             self._joint.lead(step, optimizer)
         # Members that only watch must leave a run as it is, to the bit, even where Lightning is wrong.
         step.find_gradients(writable=plan.changes_run)
         if step.scaler is not None:
             self._backward.mend_changed_scale(step, may_write=plan.changes_run)
-        corrections = [member.kit_correction(step) for member in plan.weighing]
-        step.correction = math.prod(corrections)
+        if plan.weighing:
+            step.correction = math.prod([member.kit_correction(step) for member in plan.weighing])
         if plan.guards:
             step.is_late = self._was_finite and self._fused.can_skip(step, self._update, plan)
             step.guarded = not step.is_late
-            whole = step.correction * step.early_correction if corrections else None
+            whole = step.correction * step.early_correction if plan.weighing else None
             step.own_loss = self._backward.mean_loss(trainer, whole)
         # The correction waits for the clip's write, unless somebody looks at the entries before that.
         if plan.reads_entries or not plan.measuring:
@@ -267,8 +288,9 @@ class GradientPass:
                 self._edit_and_clip(step, plan)
         step.settled = True
         self._backward.used = True
-        self._carry_out(step, optimizer)
-        if update.step is None:
+        if step.vetoed or step.scaler is not None:
+            self._carry_out(step, optimizer)
+        if update.step is None and self._uncounted is not None:
             self.count_step()
         if update.step is None or step.vetoed:  # a second gradient, as SAM takes, is no second step
             self.steps.append(step)
@@ -279,14 +301,16 @@ class GradientPass:
                     member.observe(step)
         update.step = step
         self._uncounted = step if step.measured else None
-        self._applied.note_step(step, self._fused.has_later_hooks)
+        if not self._applied.is_idle:
+            self._applied.note_step(step, self._fused.has_later_hooks)
         step.gradients = []
         if step.error is not None:
             self.end_batch(step.trainer)
             raise step.error
 
     def _edit_and_clip(self, step: StepRecord, plan: Plan) -> None:
-        stages.edit(step, plan.editors, plan.orders)
+        if plan.editors:
+            stages.edit(step, plan.editors, plan.orders)
         step.is_clipped = bool(plan.clippers)
         factor = stages.propose(step, plan.clippers, plan.orders[0])
         if factor is not None and not self._fused.takes_factor(step, factor, self._update, plan):
@@ -304,7 +328,7 @@ class GradientPass:
         if step.measured and step.scaler is not None and not step.is_scaled:
             self._update.unscale(step.scaler, optimizer)  # a fused one of a joint step has no flags until then
             stages.share_overflow(step, optimizer)
-        if step.vetoed and not step.left_to_scaler:
+        if step.is_refused:
             self._update.refused = True
             self._drop_gradients(optimizer)
 
@@ -325,16 +349,16 @@ class GradientPass:
         if not self._is_in_batch:
             return
         self._is_in_batch = False
-        if self._applied.end_batch() and self._uncounted is not None and self._uncounted.taken:
-            self._uncounted = None  # its norm may have left out parameters that the step updates
+        has_moved_others = not self._applied.is_idle and self._applied.end_batch()
+        if has_moved_others and self._uncounted is not None and self._uncounted.taken:
+            self._uncounted = None  # its norm has left out parameters that the step updates
         late = self.steps[-1] if self.steps and self.steps[-1].is_late and self.steps[-1].measured else None
-        guarded = [step for step in self.steps if step.measured and step.guarded]
-        is_skipped = any(step.vetoed and not step.left_to_scaler for step in guarded)
-        if self._buffers is not None:
-            if late is not None:
-                self._buffers.restore_on_device(late)
-            elif is_skipped or not all(step.finite for step in guarded):
-                self._buffers.restore(only_nonfinite=not is_skipped)
+        bad = [step for step in self.steps if step.measured and step.guarded and (step.vetoed or not step.finite)]
+        is_skipped = bool(bad) and any(step.is_refused for step in bad)
+        if self._buffers is not None and late is not None:
+            self._buffers.restore_on_device(late)
+        elif self._buffers is not None and bad:
+            self._buffers.restore(only_nonfinite=not is_skipped)
         if late is None or not compat.is_next_a_batch(trainer):
             self.count_step()
         if self._has_guards and self.steps:
@@ -361,12 +385,12 @@ class GradientPass:
                 self._buffers.restore(only_nonfinite=True)
             with torch.no_grad(), self._coordinator.announcer.dated(step.moment):
                 stages.judge(step, plan.guards, self._coordinator.announcer)
-        self._streak = self._streak + 1 if step.vetoed and not step.left_to_scaler else 0
+        self._streak = self._streak + 1 if step.is_refused else 0
         self._was_finite = step.guarded and bool(step.finite)
         tally = self.tallies[step.optimizer_index]
         tally.add(step, plan.logged_order, step.is_clipped and self._applied.is_trusted(step.optimizer_index))
         is_mended = step.vetoed or step.scaler is not None or (step.guarded and step.edited is not step.before)
-        if not is_mended and step.on_host and not step.finite:
+        if not (is_mended or self._was_finite) and step.on_host and not step.finite:
             self._warn_of_nonfinite()
 
     @may_stand_down

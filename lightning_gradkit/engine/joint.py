@@ -19,25 +19,26 @@ if TYPE_CHECKING:
     from .gradient_callback import GradientCallback
 
 
+def joined_optimizers(trainer: pl.Trainer, members: Sequence["GradientCallback"]) -> list[int]:
+    """The indices of those that ``joint=True`` covers. Empty unless there are several."""
+    everyone = range(len(trainer.optimizers))
+    joined = [index for index in everyone if any(each.joint and each.kit_covers(index) for each in members)]
+    for member in members:
+        if member.kit_measures and len({member.kit_covers(index) for index in joined}) > 1:
+            raise ValueError(
+                f"joint=True makes one step of the optimizers {joined}, but {type(member).__name__} has "
+                f"optimizers={member.optimizers}. Remove that, and use exclude= to leave parameters unclipped."
+            )
+    return joined if len(joined) > 1 else []
+
+
 class JointGroup:
     """The pass runs for the whole group when its first optimizer steps. The others then follow its verdict."""
 
-    def __init__(self, trainer: pl.Trainer, members: Sequence["GradientCallback"]) -> None:
-        everyone = range(len(trainer.optimizers))
-        joined = [index for index in everyone if any(each.joint and each.kit_covers(index) for each in members)]
-        self.indices = joined if len(joined) > 1 else []
+    def __init__(self) -> None:
         self.step: StepRecord | None = None
         self._followers: dict[int, list[Tensor]] = {}  # those yet to step, with the gradients that we unscaled
         self._warned = False
-        for member in members:
-            if member.kit_measures and len({member.kit_covers(index) for index in self.indices}) > 1:
-                raise ValueError(
-                    f"joint=True makes one step of the optimizers {self.indices}, but {type(member).__name__} has "
-                    f"optimizers={member.optimizers}. Remove that, and use exclude= to leave parameters unclipped."
-                )
-
-    def group_of(self, index: int) -> list[int]:
-        return self.indices if index in self.indices else [index]
 
     def lead(self, step: StepRecord, optimizer: Optimizer) -> None:
         """Begin a joint step. Lightning has unscaled the gradients of ``optimizer`` alone."""

@@ -1,7 +1,7 @@
 """Which parameters each optimizer updates, and how the Trainer's strategy spreads them over the ranks."""
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from ..core.sharding import Layout
 from . import compat
 from .collectives import has_ranks, host_group, on_any_rank, value_of_rank
 from .framework import pl
+from .step import StepRecord
 
 if TYPE_CHECKING:
     from .gradient_callback import GradientCallback
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Known:
+    indices: list[int]  # of the optimizer, or of its joint group
     listed: list[int]  # the identities of the listed parameters, by which a change shows
     layout: Layout
     is_shared: bool  # all ranks step this optimizer together
@@ -32,11 +34,9 @@ class _Known:
 class Layouts:
     """The layout of each optimizer or joint group. It is built again when their parameters change."""
 
-    def __init__(
-        self, trainer: pl.Trainer, members: Sequence["GradientCallback"], group_of: Callable[[int], list[int]]
-    ) -> None:
+    def __init__(self, trainer: pl.Trainer, members: Sequence["GradientCallback"], joined: list[int]) -> None:
         self._trainer = trainer
-        self._group_of = group_of
+        self._joined = joined
         self._rank_local = [pattern for member in members for pattern in member.rank_local]
         self._only_watched = all(member.kit_optional for member in members)
         self._known: dict[int, _Known] = {}
@@ -48,22 +48,21 @@ class Layouts:
 
     def of(self, index: int) -> Layout:
         """As of the latest step."""
-        return self._entry(self._group_of(index)).layout
+        return self._entry(index).layout
 
-    def for_step(self, index: int) -> tuple[Layout, bool]:
-        """The layout as it is now, and whether all ranks take this step."""
-        group = self._group_of(index)
-        known = self._entry(group)
-        has_changed = known.is_outdated or known.listed != self._listed(group)
+    def new_step(self, index: int) -> StepRecord:
+        """With the layout as it is now."""
+        known = self._entry(index)
+        has_changed = known.is_outdated or known.listed != self._listed(known.indices)
         if known.is_shared and self._thaw.has_begun:
             if not self._thaw.is_everywhere:
                 has_changed |= self._thaw.poll()
             if self._thaw.is_everywhere:  # with uneven shards, each rank adds a group when its own epoch begins
                 has_changed = on_any_rank(self._trainer, has_changed or not known.layout.spread)
         if has_changed:
-            del self._known[group[0]]
-            known = self._entry(group)
-        return known.layout, known.is_shared
+            del self._known[known.indices[0]]
+            known = self._entry(index)
+        return StepRecord(self._trainer, known.indices, known.layout, known.is_shared)
 
     def note_backward(self) -> None:
         if self._thaw.frozen and self._thaw.note_backward():
@@ -83,17 +82,19 @@ class Layouts:
     def adopt(self, index: int, parameters: Sequence[Tensor]) -> None:
         """From now on these count as the optimizer's. Not for a layout that is spread."""
         self._adopted.setdefault(id(self._trainer.optimizers[index]), []).extend(parameters)
-        self._entry(self._group_of(index)).is_outdated = True
+        self._entry(index).is_outdated = True
 
     def _listed(self, group: Sequence[int]) -> list[int]:
         optimizers = self._trainer.optimizers
         return [id(p) for index in group for each in optimizers[index].param_groups for p in each["params"]]
 
-    def _entry(self, group: Sequence[int]) -> _Known:
+    def _entry(self, index: int) -> _Known:
+        group = self._joined if index in self._joined else [index]
         if group[0] not in self._known:
             optimizers = [self._trainer.optimizers[index] for index in group]
             parameters = _distinct([parameter for each in optimizers for parameter in self.updated_by(each)])
-            self._known[group[0]] = _Known(self._listed(group), *self._build(self._thaw.without_unaveraged(parameters)))
+            layout, is_shared = self._build(self._thaw.without_unaveraged(parameters))
+            self._known[group[0]] = _Known(group, self._listed(group), layout, is_shared)
         return self._known[group[0]]
 
     def _build(self, parameters: list[Tensor]) -> tuple[Layout, bool]:

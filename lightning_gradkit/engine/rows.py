@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..core.devices import is_host, read_scalars
+from ..core.devices import read_scalars
 from . import compat
 from .collectives import gather_objects, has_ranks
 from .framework import pl
@@ -123,7 +123,7 @@ class Rows:
     def publish(self, trainer: pl.Trainer, metrics: Metrics, step: int, epoch: int) -> None:
         """Send one row to ``callback_metrics``, every logger and every member."""
         tensors = {key: value for key, value in metrics.items() if type(value) is not float}
-        has_transfer = any(isinstance(value, Tensor) and not is_host(value.device) for value in tensors.values())
+        has_transfer = any(isinstance(value, Tensor) and not value.is_cpu for value in tensors.values())
         waiting = [(member, unread) for member in self._members if has_transfer and (unread := member.kit_unread())]
         values = iter(read_scalars([*(value for _, unread in waiting for value in unread), *tensors.values()]))
         for member, unread in waiting:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -119,7 +118,7 @@ def judge(step: StepRecord, guards: Sequence["GradientCallback"], announcer: Ann
         else:
             vetoed |= bool(member.judge(step))
     step.vetoed = vetoed
-    step.left_to_scaler = vetoed and step.is_scale_search
+    step.is_refused = vetoed and not step.is_scale_search
 
 
 def _judge_on_all_ranks(step: StepRecord, member: "GradientCallback", announcer: Announcer) -> bool:
@@ -150,25 +149,31 @@ def edit(step: StepRecord, editors: Sequence["GradientCallback"], orders: Sequen
 
 
 def propose(step: StepRecord, clippers: Sequence["GradientCallback"], order: float) -> Tensor | None:
-    """Return the factor for ``step.gradients``: the smallest proposal times what is left of the correction."""
-    answers = [_proposal(step, member) for member in clippers]
-    proposals = [factor for factor in answers if factor is not None]
-    if not proposals:
+    """Return the factor for ``step.gradients``: the smallest proposal times what is left of the correction.
+
+    None where the host knows that there is nothing to multiply by.
+    """
+    factor = None
+    for member in clippers:
+        proposal: Any = _checked_proposal(step, member) if member.kit_written_by_user else member.propose(step)
+        if proposal is not None:
+            factor = proposal if factor is None else factor.minimum(proposal)
+    if factor is None:
         return None if step.correction == 1 else devices.host_scalar(step.correction)
     finite = step.finite if step.edited is step.before else step.edited.total(order) < math.inf
-    factor = reduce(torch.minimum, proposals)
-    if not (devices.is_host(finite.device) and finite):
+    if not (finite.is_cpu and finite.item()):
         factor = factor.where(finite, 1.0)
     step.factor = factor
     if factor.ndim:
         factor = take(factor, [step.layout.slots[position] for position in step.positions])
-    return factor if step.correction == 1 else factor * step.correction
+    if step.correction != 1:
+        return factor * step.correction
+    return None if factor.is_cpu and not factor.ndim and factor.item() == 1 else factor
 
 
-def _proposal(step: StepRecord, member: "GradientCallback") -> Tensor | None:
+def _checked_proposal(step: StepRecord, member: "GradientCallback") -> Tensor:
+    """That of a user's class, between 0 and 1 and equal on all ranks."""
     factor = member.propose(step)
-    if not member.kit_written_by_user:
-        return factor  # type: ignore[return-value]
     like = step.edited.present
     if isinstance(factor, Tensor) and factor.numel() > 1:
         if not member.kit_proposes_per_tensor or factor.shape != like.shape:
@@ -189,12 +194,12 @@ def apply_correction(step: StepRecord) -> None:
 
 def note_trainers_clip(step: StepRecord, plan: Plan, hooks_edit: bool) -> None:
     """For the ``grad/`` keys: what Lightning's clip did. It is measured, unless it follows from the 2-norm."""
+    if step.is_clipped or step.is_scaled or step.edited is not step.before:
+        return
     trainer: Any = step.trainer
     module = trainer.lightning_module
     is_stock = type(module).configure_gradient_clipping is pl.LightningModule.configure_gradient_clipping
     if (is_stock and not trainer.gradient_clip_val) or not module.automatic_optimization:
-        return
-    if step.is_clipped or step.is_scaled or step.edited is not step.before:
         return
     step.is_clipped = True
     by_norm = is_stock and trainer.gradient_clip_algorithm != "value"

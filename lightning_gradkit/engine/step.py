@@ -88,6 +88,25 @@ class StepRecord(GradientStep):
 
     before: Norms
     edited: Norms
+    positions: Sequence[int] = ()
+    factor: Tensor | None = None
+    early_correction = 1.0  # what a member that weighs has multiplied the gradients by already
+    correction = 1.0  # of weighted backward passes: in the norms already, and not yet in the gradients
+    moment: Moment | None = None  # of a late step
+    _rates: Sequence[Any] = ()  # likewise
+    own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
+    loss_and_scale: Sequence[float] = 0.0, 0.0, 1.0  # for guards: the loss, 1 if there was one, and the loss scale
+    nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
+    error: Exception | None = None  # raised once the step is counted and undone
+    has_gradients = False
+    is_scaled = False  # the gradients are left for a fused optimizer to unscale; the norms are true
+    measured = False
+    guarded = False  # the guards have its norms on the host
+    is_late = False
+    is_clipped = False  # it went through a clip, which may have left it as it was
+    vetoed = False
+    is_refused = False  # vetoed, and not just as the scaler's own search, which needs nothing from us
+    settled = False  # the gradients are no longer those that were measured
 
     def __init__(self, trainer: pl.Trainer, indices: Sequence[int], layout: Layout, is_shared: bool) -> None:
         self.trainer = trainer
@@ -95,33 +114,16 @@ class StepRecord(GradientStep):
         self.layout = layout
         self.is_shared = is_shared
         self.scaler: GradScaler | None = compat.active_scaler(trainer)
-        self.positions: list[int] = []
         self.gradients = []
-        self.factor: Tensor | None = None
-        self.early_correction = 1.0  # what a member that weighs has multiplied the gradients by already
-
-        self.correction = 1.0  # of weighted backward passes: in the norms already, and not yet in the gradients
-        self.moment: Moment | None = None  # of a late step
-        self._rates: list[Any] = []  # likewise
-        self.own_loss: Tensor | float | None = None  # this rank's, and only if there is a guard
-        self.loss_and_scale = [0.0, 0.0, 1.0]  # for guards: the loss, 1 if there was one, and the loss scale
-        self.nan_loss = False  # on any rank; known to guards on a non-finite step under a scaler
-        self.error: Exception | None = None  # raised once the step is counted and undone
-        self.has_gradients = False
-        self.is_scaled = False  # the gradients are left for a fused optimizer to unscale; the norms are true
-        self.measured = False
-        self.guarded = False  # the guards have its norms on the host
-        self.is_late = False
-        self.is_clipped = False  # it went through a clip, which may have left it as it was
-        self.vetoed = False
-        self.left_to_scaler = False  # vetoed, but only as the scaler's own search, which needs nothing from us
-        self.settled = False  # the gradients are no longer those that were measured
 
     def _choose_optimizers(self, indices: Sequence[int]) -> None:
+        optimizers = self.trainer.optimizers
         self.optimizer_indices = list(indices)
-        self.optimizers = [self.trainer.optimizers[index] for index in indices]
+        self.optimizers = [optimizers[index] for index in indices]
         self.optimizer_index = indices[0]
         self.optimizer = self.optimizers[0]
+        self.is_one_of_several = len(indices) < len(optimizers)
+        self.key_infix = f"opt{indices[0]}/" if self.is_one_of_several else ""  # for metric keys
 
     def for_optimizer(self, index: int) -> "StepRecord":
         """A finished joint step, as the step of one of its optimizers."""
@@ -184,7 +186,7 @@ class StepRecord(GradientStep):
     @cached_property
     def finite(self) -> Tensor:
         norm = self.before.total(next(iter(self.before.per_tensor)))
-        return _ON_HOST[norm.item() < math.inf] if self.on_host else norm < math.inf
+        return _ON_HOST[norm.item() < math.inf] if norm.is_cpu else norm < math.inf
 
     @property
     def skipped(self) -> Tensor:
@@ -224,7 +226,7 @@ class StepRecord(GradientStep):
     @property
     def on_host(self) -> bool:
         """Whether the norms can be read for free. They always can in a guard."""
-        return devices.is_host(self.before.present.device)
+        return self.before.present.is_cpu
 
     @property
     def loss(self) -> float | None:
@@ -246,15 +248,6 @@ class StepRecord(GradientStep):
     @property
     def learning_rate(self) -> float:
         return max((float(rate or 0) for rate in self._rates or self._current_rates()), default=0)
-
-    @property
-    def is_one_of_several(self) -> bool:
-        return len(self.optimizers) < len(self.trainer.optimizers)
-
-    @property
-    def key_infix(self) -> str:
-        """``opt0/`` and so on in metric keys, when there are other optimizers."""
-        return f"opt{self.optimizer_index}/" if self.is_one_of_several else ""
 
     @property
     def message_prefix(self) -> str:

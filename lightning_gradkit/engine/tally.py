@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.devices import beside, is_host, to_host
+from ..core.devices import beside
 from ..core.norms import combine
+from ..core.storable import storable
 from ..core.window import FOLD_EVERY, Window
 from .step import StepRecord
 
@@ -35,21 +36,22 @@ class Tally:
         self.prefix = f"grad/{step.key_infix}"
         if step.on_host:
             self._add_from_host(step, p, clips)
-            if step.guarded and step.healthy:
-                self._learn_usual(step)
         else:
             self._add_from_device(step, p, clips)
         if len(self._host_rows) + len(self._device_steps) >= FOLD_EVERY:
             self._fold()
 
     def _add_from_host(self, step: StepRecord, p: float, clips: bool) -> None:
-        norm = step.raw_norm(p).item()
-        finite = bool(step.finite)
+        norm = step.before.total(p).item()
+        finite = step.finite.item()
         row = [norm, not finite, not step.taken, math.nan, math.nan]
+        if finite and step.guarded and step.taken:
+            self._learn_usual(step.before.per_tensor[2.0])
         if clips and finite and not step.vetoed:
             if (factor := _only_factor(step)) is not None:
-                row[3:] = norm * factor.item(), factor.item() < 1
-            elif is_host(step.edited.present.device):
+                number = factor.item()
+                row[3:] = norm * number, number < 1
+            elif step.edited.present.is_cpu:
                 row[3:] = map(float, _after_clipping(step, p))
             else:
                 after, clipped = _after_clipping(step, p)
@@ -86,9 +88,8 @@ class Tally:
         self._window.absorb(self._edits)
         return self._window
 
-    def _learn_usual(self, step: StepRecord) -> None:
-        norms = step.before.per_tensor[2.0]
-        if self._recent and len(self._recent[0]) != len(norms):
+    def _learn_usual(self, norms: Tensor) -> None:
+        if self._recent and self._recent[0].shape != norms.shape:
             self._recent.clear()
         self._recent.append(norms)
 
@@ -114,7 +115,7 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         window = self._whole_window().state_dict()
-        return to_host({"window": window, "counts": self.counts, "recent": list(self._recent), "prefix": self.prefix})
+        return storable({"window": window, "counts": self.counts, "recent": list(self._recent), "prefix": self.prefix})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._whole_window().load_state_dict(state["window"])
