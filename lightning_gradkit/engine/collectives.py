@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from ..core.sharding import gather
 from . import compat
 from .framework import pl, warn_on_rank_zero
 
@@ -126,9 +127,7 @@ def gather_numbers(trainer: pl.Trainer, numbers: list[float]) -> list[list[float
         return [numbers]
     group = host_group()
     own = torch.tensor(numbers, dtype=torch.float64, device="cpu" if group else trainer.strategy.root_device)
-    rows = own.new_empty(dist.get_world_size(), len(numbers))
-    dist.all_gather(list(rows), own, group=group)
-    return rows.tolist()
+    return gather(own, group).tolist()
 
 
 def on_any_rank(trainer: pl.Trainer, condition: bool) -> bool:

@@ -129,9 +129,8 @@ class Announcer:
             return
         self._episodes[kind] += 1
         count = self._episodes[kind]
-        is_power_of_two = count.bit_count() == 1
-        if count < _ALWAYS_PRINTED or is_power_of_two:
-            more = (
-                "" if count < _ALWAYS_PRINTED else f" ({self.counts[kind]} of this kind so far; not all are printed.)"
-            )
-            log.warning("gradkit, step %d: %s%s", incident.step, incident.message, more)
+        if count < _ALWAYS_PRINTED:
+            log.warning("gradkit, step %d: %s", incident.step, incident.message)
+        elif count.bit_count() == 1:  # a power of two
+            more = f"({self.counts[kind]} of this kind so far; not all are printed.)"
+            log.warning("gradkit, step %d: %s %s", incident.step, incident.message, more)

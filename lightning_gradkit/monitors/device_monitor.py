@@ -69,12 +69,10 @@ class DeviceMonitor(KitCallback):
         self.rank_table = {}
         self._workers = set()
         self._process = None
+        self._sensors = None
         if trainer.strategy.root_device.type == "cuda" and torch.version.hip is None:
             is_listed = self in callbacks_of(trainer, DeviceMonitor)  # GradKit's own keeps quiet
             self._sensors = GpuSensors(trainer.strategy.root_device, self.kit_undo, warns=is_listed)
-
-    def kit_release(self, trainer: pl.Trainer, exception: BaseException | None) -> None:
-        self._sensors = None
 
     def kit_collect(self, trainer: pl.Trainer, across_ranks: bool) -> Metrics:
         reports = gather_reports(trainer, self._read(trainer.strategy.root_device), across_ranks)
