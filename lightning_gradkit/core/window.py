@@ -158,20 +158,16 @@ class NamedMeans:
 
     def read(self) -> dict[str, list[float]]:
         """The fields of each name's ``Totals``, in one transfer."""
-        return self.read_with([])[0]
-
-    def read_with(self, others: Sequence[Tensor | float]) -> tuple[dict[str, list[float]], list[list[float]]]:
-        """The same, and the entries of ``others`` from that transfer."""
         self._sum_numbers()
         for key in list(self._waiting):
             self._fold(*key)
-        lists = read_lists([*(window.totals() for window in self._windows.values()), *others])
+        lists = read_lists([window.totals() for window in self._windows.values()])
         from_device = {}
-        for name, totals in zip(self._windows, lists, strict=False):
+        for name, totals in zip(self._windows, lists, strict=True):
             _, total, weight, count, finite, _, _, _, largest, _, _, _ = totals
             from_device[name] = total, weight, count - finite, largest
         merged = merge([self._numbers, from_device])
-        return {name: list(totals) for name, totals in merged.items()}, lists[len(self._windows) :]
+        return {name: list(totals) for name, totals in merged.items()}
 
     def _fold(self, name: str, device: torch.device) -> None:
         scalars, factors = zip(*self._waiting.pop((name, device)), strict=True)
