@@ -44,7 +44,7 @@ class Background:
         def store_copy(assemble: Callable[[], Checkpoint], *args: Any, **kwargs: Any) -> None:
             checkpoint = assemble()
             with write.keeping_errors(checkpoint):
-                write.store(checkpoint, *args, **kwargs)
+                write.store(checkpoint, *args, in_thread=True, **kwargs)
 
         def store_shards_later(state: dict[str, Any], path: Path) -> None:
             assert self._shard_group is not None

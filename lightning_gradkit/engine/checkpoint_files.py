@@ -8,12 +8,15 @@ import pickle
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from ..core.names import short_list
 from ..core.warning import warn
@@ -122,21 +125,19 @@ class Write:
             raise
         self.has_failed = on_any_rank(self.trainer, self.has_failed)
 
-    def store(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
+    def store(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None, *, in_thread: bool = False) -> None:
         filesystem, draft = paths.open_filesystem(self._draft)
         if self._is_stock:
             filesystem.makedirs(os.path.dirname(draft), exist_ok=True)
-        if self._is_stock and not paths.is_url(self._draft):
-            # Lightning's writer goes by way of memory and of the temporary folder, which may lack the room.
+        if not self._is_stock or _suits_lightnings_writer(filesystem, draft, in_thread):
+            self._plugin_save(checkpoint, path, storage_options=storage_options)
+        elif isinstance(filesystem, LocalFileSystem):
             with open(draft, "wb") as file:
                 torch.save(checkpoint, file)
-        elif self._is_stock and filesystem.async_impl:
-            # It would also open a transaction. All threads share such a bucket's, and would end each other's.
+        else:
             content = io.BytesIO()
             torch.save(checkpoint, content)
             filesystem.pipe_file(draft, content.getvalue())
-        else:
-            self._plugin_save(checkpoint, path, storage_options=storage_options)
 
     @contextmanager
     def keeping_errors(self, checkpoint: Checkpoint | None = None) -> Iterator[None]:
@@ -276,6 +277,18 @@ def _flush_to_disk(path: str) -> None:
     except OSError as error:
         if not paths.is_unsupported(error):
             raise
+
+
+def _suits_lightnings_writer(filesystem: AbstractFileSystem, path: str, in_thread: bool) -> bool:
+    """It writes into memory first, and then in an fsspec transaction, by way of the temporary folder."""
+    if not isinstance(filesystem, LocalFileSystem):
+        return not filesystem.async_impl  # all threads share such a bucket's transaction, and would end each other's
+    if in_thread:  # filling that memory holds the interpreter, and so the training thread
+        return False
+    if "::" in path:  # it would write to the part before that
+        return False
+    # On another disk the file may not fit, is written twice, and with older fsspec stays if the second write fails.
+    return os.stat(tempfile.gettempdir()).st_dev == os.stat(os.path.dirname(path)).st_dev
 
 
 def _fails_without_a_disk(checkpoint: Checkpoint | None, error: BaseException) -> bool:

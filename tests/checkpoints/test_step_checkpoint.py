@@ -1,8 +1,10 @@
+import errno
 import math
 import multiprocessing
 import os
 import resource
 import signal
+import tempfile
 from pathlib import Path
 
 import fsspec
@@ -102,11 +104,19 @@ class WritesInPlace(pl.plugins.TorchCheckpointIO):
 def die_while_saving(in_place):
     """The kernel signals the write that passes a size limit, and the handler makes a SIGKILL of that."""
     signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    tempfile.tempdir = os.getcwd()
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
 
     class Arms(pl.Callback):
         def on_train_batch_end(self, trainer, *args):
             if trainer.global_step == 8:
-                resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+                limit_files() if in_place else setattr(os, "rename", across_disks)
+
+    def across_disks(*paths):  # Lightning's temporary file is then copied
+        limit_files()
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     stepwise(Arms(), keep_last=1, plugins=WritesInPlace() if in_place else None)
 

@@ -135,7 +135,7 @@ def test_a_full_disk_on_rank_zero_warns_and_keeps_the_older_checkpoint(two_ranks
     class FullAtFour(Regression):
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 3 and self.global_rank == 0:
-                patch("torch.save", side_effect=OSError("full")).start()
+                patch("lightning.fabric.plugins.io.torch_io._atomic_save", side_effect=OSError("full")).start()
 
     def train():
         checkpoint = gk.StepCheckpoint(2, "saved", keep_last=1)
