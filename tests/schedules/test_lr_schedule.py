@@ -107,6 +107,20 @@ def test_each_optimizer_counts_its_own_updates():
     assert fit(schedules[0], model=Alternates()).by_optimizer == {0: cosine(range(6), 2, 6), 1: [0.1] * 4}
 
 
+def test_the_steps_of_a_raw_optimizer_count_too():
+    class Raw(Manual):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            seen.append(optimizer.param_groups[0]["lr"])
+            optimizer.zero_grad()
+            self.manual_backward(batch_loss(self.net, batch))
+            optimizer.step()
+
+    seen = []
+    fit(gk.LRSchedule("cosine", 3), model=Raw())
+    assert seen == cosine(range(10), 3, 10)
+
+
 def test_lbfgs_advances_once_a_step():
     model = Regression(optimizer=partial(torch.optim.LBFGS, lr=0.1, max_iter=3))
     rates = fit(gk.LRSchedule("cosine", 3), model=model)
