@@ -42,7 +42,12 @@ _OTHER_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric", __name_
 _OTHER_PACKAGES |= {"wandb", "mlflow", "tensorboard", "tqdm", "rich", "matplotlib", "pandas"}
 _OTHER_PACKAGES |= sys.stdlib_module_names - {"abc", "argparse", "builtins", "collections", "itertools", "types"}
 
-Entry = dict[str, Any]  # as ``HeldState.read`` makes it, with a "value" if that can be stored
+# An attribute as ``HeldState.read`` stores it. Its "kind" is one of:
+#   "value", "metric"     changed by training, and put back if the entry has a "value". A Metric is its own owner.
+#   "flag", "object"      changed and not stored, so that the owner's values stay out too
+#   "constant"            an array that training left alone, which is only compared
+#   "iterator"            always named, as its position is unknown
+Entry = dict[str, Any]
 
 
 class _Elsewhere(ABC):  # noqa: B024 - only for isinstance

@@ -1,7 +1,7 @@
 """Compares a resumed run with the fingerprints in its checkpoint, and puts back what hooks changed a second time."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class SelfCheck:
         first: Rank 0's, which describe the checkpoint's tensors.
     """
 
-    def __init__(self, trainer: pl.Trainer, checkpoint: dict[str, Any], own: dict, first: dict) -> None:
+    def __init__(self, trainer: Any, checkpoint: dict[str, Any], own: dict, first: dict) -> None:
         self._trainer = trainer
         self._own = own
         self._first = first
@@ -48,7 +48,7 @@ class SelfCheck:
 
     def put_back(self, validates_again: bool) -> None:
         """Call it after the start-up hooks, and before loader workers fork and inherit the checkpoint."""
-        self._reshard()
+        reshard(self._trainer.strategy.model)  # after a validation, FSDP shows gathered weights
         self._edit_is_undone = bool(self._edit) and not validates_again and self._has_training_weights()
         restored = []
         if not self._edit_is_undone:
@@ -88,7 +88,7 @@ class SelfCheck:
         """By now, whoever swapped an average in has had the chance to swap it out."""
         if not self._edit or not self._edit["is_temporary"]:
             return []
-        self._reshard()
+        reshard(self._trainer.strategy.model)
         if self._has_training_weights():
             return []
         return [
@@ -96,11 +96,6 @@ class SelfCheck:
             "when an average is swapped in, and training goes on from those (save at the end of a training "
             "batch, as StepCheckpoint does)"
         ]
-
-    def _reshard(self) -> None:
-        """After a validation, FSDP shows gathered weights."""
-        assert self._trainer.strategy.model is not None
-        reshard(self._trainer.strategy.model)
 
     def _has_training_weights(self) -> bool:
         edit = self._edit
@@ -243,10 +238,12 @@ def _distance(first: bytes, second: bytes) -> float:
 
 def start_epoch_again(trainer: Any, streams: States) -> None:
     """Hooks set up an epoch (a dataset's epoch, frozen layers, loss weights), and that is not saved."""
-    callbacks = list(filter(_needs_the_call, trainer.callbacks))
-    with _saved_state_kept(trainer, callbacks):
+    owners = [*filter(_needs_the_call, trainer.callbacks), trainer.lightning_module]
+    overriding = [each for each in owners if overrides(each, "on_train_epoch_start")]
+    suspects = [each for each in overriding if not isinstance(each, pl.callbacks.ProgressBar)]
+    with _saved_state_kept(trainer, suspects) if suspects else nullcontext():
         Streams().write(streams)
-        for owner in (*callbacks, trainer.lightning_module):
+        for owner in owners:
             call_hook(trainer, owner, "on_train_epoch_start")
 
 
@@ -258,28 +255,21 @@ def _needs_the_call(callback: pl.Callback) -> bool:
     return isinstance(callback, pl.callbacks.ProgressBar) or not is_ours(type(callback))
 
 
-def _may_change_state(owner: Any) -> bool:
-    return overrides(owner, "on_train_epoch_start") and not isinstance(owner, pl.callbacks.ProgressBar)
-
-
 def _local_weights(trainer: pl.Trainer) -> dict[str, Tensor]:
     return {name: local_shard(tensor).detach() for name, tensor in weights.with_buffers(trainer).items()}
 
 
 @contextmanager
-def _saved_state_kept(trainer: pl.Trainer, callbacks: list[Any]) -> Iterator[None]:
+def _saved_state_kept(trainer: pl.Trainer, suspects: list[Any]) -> Iterator[None]:
     """Undo what a repeated hook does to anything in the checkpoint, which holds its first call's effect."""
-    active = list(filter(_may_change_state, callbacks))
-    if not active and not _may_change_state(trainer.lightning_module):
-        yield
-        return
     values = {name: tensor.to("cpu", copy=True) for name, tensor in _local_weights(trainer).items()}
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     options = [copy_of({key: value for key, value in group.items() if key != "params"}) for group in groups]
     # Not the moments' values, which are large: the check that follows names one that was changed in place.
     tables = [getattr(optimizer, "state", {}) for optimizer in trainer.optimizers]
     entries = [{key: dict(each) for key, each in table.items() if isinstance(each, dict)} for table in tables]
-    owners = [*active, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+    callbacks = [each for each in suspects if each is not trainer.lightning_module]
+    owners = [*callbacks, *(config.scheduler for config in trainer.lr_scheduler_configs)]
     states = [copy_of(owner.state_dict()) for owner in owners]
     yield
     for name, tensor in _local_weights(trainer).items():

@@ -100,7 +100,7 @@ def _read(source: Any) -> Any:
             for name, value in vars(source).items()
         }
     if source is np.random or isinstance(source, GENERATORS):
-        return _without_arrays(_numpy_state(source))
+        return map_leaves(lambda leaf: leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf, _numpy_state(source))
     return source if type(source) is int else None
 
 
@@ -118,10 +118,6 @@ def _write(source: Any, state: Any) -> None:
         source.bit_generator.state = _with_arrays(state, _numpy_state(source))
     elif source is np.random or isinstance(source, np.random.RandomState):
         source.set_state(_with_arrays(state, _numpy_state(source)))
-
-
-def _without_arrays(state: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf, state)
 
 
 def _with_arrays(state: Any, like: Any) -> Any:
