@@ -261,3 +261,9 @@ def test_another_optimizer_is_one_difference():
     for name, group in (("SGD", {"momentum": 0}), ("Adam", {"betas": [0.9, 0.999]})):
         write_record(f"all/{name}", [9], {"val_loss": [1]}, optimizers=[{"class": name, "groups": [group]}])
     assert gk.load_runs("all").comparison.setting_names == ["optimizer"]
+
+
+def test_one_file_is_a_sweep_of_one_run():
+    write_record("all/a", [0], {"loss/mean": [1]})
+    file = write_record("all/b", [0], {"loss/mean": [2]})
+    assert gk.load_runs(file).table["loss/mean"].tolist() == [2]
