@@ -29,6 +29,7 @@ _MOST_MARKERS = 25
 _MOST_LAYER_LABELS = 48
 _TITLE_LENGTH = 110
 _LABEL_LENGTH = 44
+_THIRD_OF_A_LINE = 34  # characters of the legend above a figure
 _GAP = "…"
 
 
@@ -88,7 +89,8 @@ def stacked(panels: Sequence[Panel], marks: Sequence[Mark], has_legends: bool = 
     """One figure, whose panels share the range of steps."""
     panels = panels or [Panel("No metrics to draw")]
     heights = [panel.inches for panel in panels]
-    size = (10, sum(heights) + 0.5 * len(panels) + 0.4 + 0.06 * len(marks))
+    columns = 3 if all(len(mark.label) <= _THIRD_OF_A_LINE for mark in marks) else 2
+    size = (10, sum(heights) + 0.5 * len(panels) + 0.4 + 0.18 * len(marks) / columns)
     figure = ReportFigure(figsize=size, dpi=110, layout="constrained", facecolor="white")
     axes = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for ax, panel in zip(axes, panels, strict=True):
@@ -101,7 +103,7 @@ def stacked(panels: Sequence[Panel], marks: Sequence[Mark], has_legends: bool = 
     axes[-1].set_xlabel("step")
     if marks:
         styles = [{"color": mark.color} for mark in marks]
-        _legend(figure, styles, [printable(mark.label) for mark in marks], loc="outside upper center", ncols=3)
+        _legend(figure, styles, [printable(mark.label) for mark in marks], loc="outside upper center", ncols=columns)
     return figure
 
 
@@ -229,8 +231,8 @@ def _heatmap(ax: Axes, table: pd.DataFrame) -> None:
         cmap=colormaps["viridis"].with_extremes(under="black", bad="#b8b8b8"),
         rasterized=True,
     )
-    ax.invert_yaxis()
     mesh.sticky_edges.x.clear()  # or the other panels would lose half of their last marker
+    ax.invert_yaxis()
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.015, 0, 0.02, 1)), extend="neither" if is_share else "min")
     bar.ax.tick_params(labelsize=8, colors=_INK)
     if not is_share:

@@ -267,3 +267,20 @@ def test_one_file_is_a_sweep_of_one_run():
     write_record("all/a", [0], {"loss/mean": [1]})
     file = write_record("all/b", [0], {"loss/mean": [2]})
     assert gk.load_runs(file).table["loss/mean"].tolist() == [2]
+
+
+def test_long_names_stay_inside_the_figure():
+    for index, word in enumerate(("warmup", "momentum", "dropout")):
+        fit(4, Probe(1.0), gk.RunRecorder("runs", name=f"{word}_{index}_" * 6))
+    figure = gk.load_runs("runs").plot()
+    figure.savefig("sweep.png")
+    legend = figure.legends[0].get_window_extent()
+    assert 0 < legend.x0 < legend.x1 < figure.bbox.x1
+
+
+def test_a_heatmap_leaves_room_for_the_last_marker():
+    fit(6, gk.GradKit(dirpath="runs"))
+    figure = gk.load_run("runs").plot()
+    figure.savefig("run.png")
+    assert any(ax.child_axes for ax in figure.axes)  # the heatmap's colour bar
+    assert figure.axes[0].get_xlim()[1] > 5
