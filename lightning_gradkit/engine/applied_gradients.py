@@ -275,7 +275,8 @@ class AppliedGradients:
             if any(member.kit_clips or member.kit_edits or member.kit_guards for member in covering):
                 advice = "Update them with step() or step(closure=...) on what self.optimizers() returns."
                 self._watch(index, parameters_of(optimizer), advice)
-            if covering and has_step_hooks(optimizer) and not trainer.lightning_module.automatic_optimization:
+            needs_gradients = any(member.kit_measures or member.kit_weighs for member in covering)
+            if needs_gradients and has_step_hooks(optimizer) and not trainer.lightning_module.automatic_optimization:
                 self._undo.callback(optimizer.register_step_pre_hook(self._say_if_bypassed).remove)
 
     def _watch(self, key: int | None, parameters: Sequence[Tensor], advice: str) -> None:

@@ -107,6 +107,7 @@ def test_each_optimizer_counts_its_own_updates():
     assert fit(schedules[0], model=Alternates()).by_optimizer == {0: cosine(range(6), 2, 6), 1: [0.1] * 4}
 
 
+@pytest.mark.filterwarnings("error::lightning_gradkit.GradKitWarning")
 def test_the_steps_of_a_raw_optimizer_count_too():
     class Raw(Manual):
         def training_step(self, batch, batch_idx):
