@@ -25,7 +25,7 @@ from ..engine.kept_state import CannotRepeat, signals_held
 from ..engine.run_directory import run_directory
 from ..engine.second_run import second_run, step_losses
 from ..engine.step import StepRecord
-from ..legacy import recovery_state
+from ..legacy import old_states
 from ..storage.paths import checked_dirpath, join
 from .damage_rule import WINDOW, DamageRule, RuleSettings
 from .guard import Guard, is_private
@@ -369,7 +369,7 @@ class Rollback(Guard, LowersRates):
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
         if state["version"] < 3:
-            state = recovery_state.rollback(state)
+            state = old_states.rollback(state)
         super().kit_load_state(state)
         self._rule = DamageRule(**capture(state["rule"]))
         self._progress = _RollbackProgress(**capture(state["progress"]))

@@ -12,7 +12,7 @@ from ..core import arguments
 from ..engine.collectives import has_ranks
 from ..engine.framework import pl
 from ..engine.step import StepRecord
-from ..legacy import recovery_state
+from ..legacy import old_states
 from .guard import Guard
 
 _MEMORY = 128  # steps
@@ -183,4 +183,4 @@ class SpikeGuard(Guard):
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
         self._histories = {}
-        super().kit_load_state(recovery_state.spike_guard(state) if state["version"] < 3 else state)
+        super().kit_load_state(old_states.spike_guard(state) if state["version"] < 3 else state)

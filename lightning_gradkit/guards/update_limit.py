@@ -22,7 +22,7 @@ from ..engine.incidents import log
 from ..engine.layouts import check_whole_parameters
 from ..engine.step import StepRecord
 from ..engine.update_size import UpdateSize
-from ..legacy import recovery_state
+from ..legacy import old_states
 from .rates import LowersRates, scheduled_rates
 
 _ENTRIES = 512
@@ -235,7 +235,7 @@ class UpdateLimit(LowersRates):
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
         if state["version"] == 1:
-            state = recovery_state.update_limit(state)
+            state = old_states.update_limit(state)
         self._load_limits(state["limits"])
         self._histories = {index: _UpdateHistory(**deepcopy(each)) for index, each in state["progress"].items()}
         self._window = dict(state["window"])

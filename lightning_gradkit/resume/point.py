@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core.names import short_list
 from ..core.sample import is_readable
 from ..core.storable import storable
-from ..legacy.resume_points import from_version_1
+from ..legacy import old_states
 from ..storage.secrets import describe_error
 from .streams import States
 
@@ -168,5 +168,5 @@ def unpack(packed: dict[str, Any]) -> Point:
     if "values" in packed:
         values = _Reader(packed["values"].cpu().numpy().tobytes(), packed["objects"]).load()
     else:
-        values = from_version_1(packed)
+        values = old_states.resume_point(packed)
     return Point(**{each.name: values[each.name] for each in fields(Point) if each.name in values})

@@ -21,7 +21,7 @@ from ..engine.framework import pl
 from ..engine.gradient_callback import GradientCallback, pass_of
 from ..engine.patches import wrap
 from ..engine.step import StepRecord
-from ..legacy.schedules import lr_schedule_state
+from ..legacy import old_states
 from . import compat
 from .curves import NAMES, RunLength, Schedule
 
@@ -245,7 +245,7 @@ class LRSchedule(GradientCallback):
         return {**counts, "length": asdict(self._length), "start": self._start}
 
     def kit_load_state(self, state: dict[str, Any]) -> None:
-        state = lr_schedule_state(state)
+        state = old_states.lr_schedule(state)
         self._updates = Counter(state["updates"])
         self._peaks = dict(state["peaks"])
         self._length = RunLength(**state["length"])

@@ -1,4 +1,4 @@
-"""Reading the state that earlier releases stored for Rollback, SpikeGuard and UpdateLimit."""
+"""Brings up to date the state that earlier releases stored in checkpoints: one function for each owner."""
 
 import math
 from statistics import median
@@ -77,3 +77,23 @@ def update_limit(state: Fields) -> Fields:
         kept = {name: old[name] for name in ("squares", "started_at_zero", "highest_rate")}
         progress[index] = {**kept, "updates": 1000, "told_rate": old["printed_rate"]}
     return {"limits": _limits(state["limits"]), "progress": progress, "window": state["window"]}
+
+
+def lr_schedule(state: Fields) -> Fields:
+    """Version 1 held each group's peak by its place, and the run's length as a total for the Trainer's limits."""
+    if state["version"] > 1:
+        return state
+    max_steps, max_epochs = state["for"] or (-1, None)
+    is_by_epochs = (max_epochs or 0) > 0 and (max_steps < 0 or state["total_steps"] < max_steps)
+    per_epoch = {0: state["total_steps"] / max_epochs} if is_by_epochs else {}
+    peaks = {index: dict(enumerate(rates)) for index, rates in state["peaks"].items()}
+    return {"updates": state["updates"], "peaks": peaks, "length": {"per_epoch": per_epoch}, "start": None}
+
+
+def resume_point(value: Any) -> Any:
+    """Version 1 stored a rank's point as it is, with a tensor for each random state."""
+    if type(value) is dict and value.keys() == {"as_bytes"}:
+        return value["as_bytes"].cpu().numpy().tobytes()
+    if type(value) is dict:
+        return {key: resume_point(item) for key, item in value.items()}
+    return type(value)(map(resume_point, value)) if type(value) in (list, tuple) else value
