@@ -13,7 +13,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from ..core.compat import local_shard, reshard
 from ..core.devices import read_scalars
-from ..core.host_copy import as_tensors, capture, format_size, free_memory, restore, stored_bytes
+from ..core.host_copy import as_tensors, capture, restore, stored_bytes
+from ..core.host_memory import format_size, free_memory
 from ..core.names import check_patterns, matches, without_wrappers
 from ..core.optimizers import parameters_of
 from ..core.sample import Sample, has_numbers

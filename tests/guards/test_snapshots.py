@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import lightning_gradkit as gk
-from lightning_gradkit.core import host_copy
+from lightning_gradkit.core import host_memory
 from tests.guards.runs import rollbacks
 from tests.support.faults import Ruin, States, adamw
 from tests.support.models import Manual, Regression, batch_loss, make_batches
@@ -182,8 +182,8 @@ def test_the_memory_check_sees_a_control_groups_limit(case, tmp_path, monkeypatc
     for name, content in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(host_copy, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(host_copy, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
     with pytest.raises(RuntimeError, match=r"this container or job has 1\.0 KiB left"):
         fit(Regression(optimizer=adamw), make_batches(1), gk.Rollback())
 
