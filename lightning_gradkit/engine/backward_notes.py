@@ -27,8 +27,8 @@ def has_gradients(trainer: pl.Trainer) -> bool:
 def are_gradients_dropped(trainer: pl.Trainer) -> bool:
     """Whether nothing is left of earlier backward passes. Sharded parameters may show none while theirs add up."""
     strategy = trainer.strategy
-    is_sharded = trainer.world_size > 1 and not isinstance(strategy, pl.strategies.DDPStrategy)
-    return not (is_sharded or isinstance(strategy, pl.strategies.DeepSpeedStrategy) or has_gradients(trainer))
+    may_be_sharded = trainer.world_size > 1 and not isinstance(strategy, pl.strategies.DDPStrategy)
+    return not (may_be_sharded or isinstance(strategy, pl.strategies.DeepSpeedStrategy) or has_gradients(trainer))
 
 
 @dataclass

@@ -50,8 +50,10 @@ class WeightCheck:
     def _report(self, trainer: pl.Trainer, names: list[str], has_weights: bool) -> None:
         cause = "the learning rate and the optimizer" if has_weights else "the scale of what goes into that layer"
         message = f"NaN or inf in {short_list(names)}. Check {cause}, and go back to an earlier checkpoint."
-        is_sharded = not isinstance(trainer.strategy, pl.strategies.DDPStrategy)
-        self._announcer.report(trainer, "nonfinite_weights", message, local=is_sharded, names=names[:_NAMES_RECORDED])
+        may_differ_by_rank = not isinstance(trainer.strategy, pl.strategies.DDPStrategy)
+        self._announcer.report(
+            trainer, "nonfinite_weights", message, local=may_differ_by_rank, names=names[:_NAMES_RECORDED]
+        )
 
 
 def _floats_of(module: nn.Module) -> dict[str, Tensor]:

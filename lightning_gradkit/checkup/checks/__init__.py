@@ -21,13 +21,13 @@ from .no_gradient import NoGradient
 from .optimizer import NotInOptimizer, NotUpdated, StaleGradients
 from .progress import NotLearning, RateTooHigh
 from .replicas import RepeatedBatches, ReplicaDrift
-from .schedule import Schedule
+from .schedule import WrongSchedule
 from .tokens import Labels, Padding, SeesAnswer
 from .wrong_mode import DropoutInValidation, TrainsInEvalMode
 
 # Causes come before their symptoms. Two classes may report under one name.
 _KINDS: tuple[type[Check], ...] = (
-    *(NotInOptimizer, NoGradient, NotUpdated, StaleGradients, Schedule, LossInput, Broadcast, BatchDimension),
+    *(NotInOptimizer, NoGradient, NotUpdated, StaleGradients, WrongSchedule, LossInput, Broadcast, BatchDimension),
     *(SeesAnswer, Labels, Padding, ValidationData, DataOrder, DataOverwritten, RepeatedBatches, ReplicaDrift),
     *(Metric, LostState, TrainsInEvalMode, DropoutInValidation, DeadUnits, RateTooHigh, NotLearning),
 )

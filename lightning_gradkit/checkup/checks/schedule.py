@@ -19,7 +19,7 @@ _LATE = 0.7  # of the run, from where a rate near 0 is what many schedules want
 _RUNS_TO_AN_END = ("T_max", "total_iters", "total_steps", "num_training_steps")
 
 
-class Schedule(Check):
+class WrongSchedule(Check):
     name = "schedule"
     least_steps = 4
 
