@@ -59,6 +59,7 @@ def refusal(feature, name):
         ("GradMonitor", "torch._foreach_sub_"),
         ("Rollback", "torch._foreach_copy_"),
         ("RunRecorder", "trainer._logger_connector._logged_metrics"),
+        ("HoldSchedulers", "trainer.fit_loop.epoch_loop._update_learning_rates"),
         ("ExactResume", "trainer.fit_loop._last_train_dl_reload_epoch"),
         ("ExactResume", "trainer.fit_loop._load_combined_loader_states"),
         ("ExactResume", "pl.loops.fetchers._PrefetchDataFetcher"),

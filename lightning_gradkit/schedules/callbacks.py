@@ -302,13 +302,7 @@ class HoldSchedulers(GradientCallback):
                 "DeepSpeed holds on an overflow."
             )
         self._skipped = False
-        wrap(self.kit_undo, pl_module, "lr_scheduler_step", partial(self._step_unless_skipped, trainer))
-
-    def _step_unless_skipped(self, trainer: pl.Trainer, step: Callable, scheduler: Any, metric: Any) -> None:
-        """Under automatic optimization, Lightning steps each scheduler through that hook of the module."""
-        is_by_step = any(c.scheduler is scheduler and c.interval == "step" for c in trainer.lr_scheduler_configs)
-        if not (self._skipped and is_by_step):
-            step(scheduler, metric)
+        compat.hold_step_schedulers(self.kit_undo, trainer, lambda: self._skipped)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

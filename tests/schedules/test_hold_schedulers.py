@@ -1,4 +1,6 @@
+import copy
 import math
+import weakref
 
 import pytest
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
@@ -63,6 +65,59 @@ def test_a_skip_on_the_last_batch_holds_only_step_schedulers(kind, interval, ste
     assert scheduler.last_epoch == steps
     assert type(scheduler) is ExponentialLR
     assert "lr_scheduler_step" not in vars(model)
+    assert "_update_learning_rates" not in vars(model.trainer.fit_loop.epoch_loop)
+
+
+def test_a_copy_of_the_module_is_freed_as_soon_as_it_is_dropped():
+    class Copying(Halving):
+        def on_train_end(self):
+            self.is_freed = weakref.ref(copy.deepcopy(self))() is None
+
+    model = Copying()
+    fit(model, gk.NonFiniteGuard(), gk.HoldSchedulers())
+    assert model.is_freed
+
+
+def test_a_hook_that_the_module_sets_in_setup_is_held_too():
+    class Late(Halving):
+        def setup(self, stage):
+            self.lr_scheduler_step = lambda scheduler, metric: scheduler.step()
+
+    (scheduler,) = fit(Late(), gk.NonFiniteGuard(), gk.HoldSchedulers())
+    assert scheduler.last_epoch == 8
+
+
+def test_a_module_may_call_its_own_hook_in_its_own_way():
+    class Own(Manual):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.lr_scheduler_step(self.lr_schedulers())
+
+        def lr_scheduler_step(self, scheduler, metric=None):
+            scheduler.step()
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [ExponentialLR(optimizer, 0.5)]
+
+    (scheduler,) = fit(Own(), gk.NonFiniteGuard(), gk.HoldSchedulers())
+    assert scheduler.last_epoch == 8
+
+
+def test_a_held_plateau_scheduler_needs_no_metric():
+    class Plateau(Regression):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                return None
+            self.log("score", 1.0)
+            return super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [{"scheduler": ReduceLROnPlateau(optimizer), "interval": "step", "monitor": "score"}]
+
+    (scheduler,) = fit(Plateau(), gk.HoldSchedulers(), bad=())
+    assert scheduler.last_epoch == 9
 
 
 def test_only_the_skipped_optimizers_scheduler_is_held():
