@@ -254,6 +254,10 @@ class Recorder:
         trainer = self.trainer
         loops = self.loops
         before = self._before_validation
+        # These come before the streams, as a loader may draw from them to give its length or its state.
+        layout = layout_of(trainer, self.taps)
+        finished = loops.is_last_batch() or self.stage in (EPOCH_ENDING, EPOCH_OVER)
+        loaders = [each.state(finished) for each in self.taps]
         if before is not None and self.stage == TRAINED:  # a validation that is cut short is made again
             point = replace(before, problems=list(before.problems))
         else:
@@ -265,10 +269,10 @@ class Recorder:
         point.should_stop = bool(trainer.should_stop)
         point.metrics = {key: each.detach() for key, each in callback_metrics(trainer).items() if _is_scalar(each)}
         point.epoch_sums = loops.epoch_sums()
-        point.layout = layout_of(trainer, self.taps)
+        point.layout = layout
         point.fetcher = loops.fetcher_state()
         point.ahead = [point.fetcher["ahead"]] * len(self.taps)
-        point.loaders = [each.state(finished=loops.is_last_batch() or not point.is_inside_epoch) for each in self.taps]
+        point.loaders = loaders
         point.epoch_streams = self._epoch_streams
         point.built = self._built
         point.trainable = _changed(compat.trainable(trainer.lightning_module), self._first_trainable)

@@ -111,6 +111,9 @@ class Resumption:
         self._recorder.with_held_state(HeldState.begin)
         self._rebuild_loaders()
         self._position_loaders()
+        stopped_batch = self._take_stopped_batch()
+        if point.is_inside_epoch:  # before the streams: it asks for the loaders' lengths, and they may draw for that
+            loops.continue_epoch(self._undo, point)
         self._note_differences()
         self._restore_validation_workers()
         self._restore_module()
@@ -118,10 +121,8 @@ class Resumption:
         self._restore_streams()
 
         if point.module_hook is not None:
-            self._end_module_batch(point.module_hook["outputs"])
-        if point.is_inside_epoch:
-            loops.continue_epoch(self._undo, point)
-        elif point.stage == EPOCH_ENDING:
+            self._end_module_batch(point.module_hook["outputs"], stopped_batch)
+        if point.stage == EPOCH_ENDING:
             loops.finish_epoch(point.epoch, [each.kit_end_epoch for each in members_of(self._trainer, KitCallback)])
             point.stage = EPOCH_OVER
 
@@ -174,6 +175,11 @@ class Resumption:
         else:
             forward.past_the_end()
         self._problems += forward.problems
+
+    def _take_stopped_batch(self) -> list[Any]:
+        """Each loader's part, where it was read again for the module's hook."""
+        queues = zip((each.queue for each in self._recorder.taps), self._point.ahead, strict=True)
+        return [queue.pop(0) for queue, ahead in queues if len(queue) > ahead]
 
     def _note_differences(self) -> None:
         """All hooks that may set the accumulation, the weights or the rates have run by now."""
@@ -234,13 +240,11 @@ class Resumption:
         if not self._is_own:  # or it would share its dropout with the rank that it borrowed from
             torch.manual_seed(int(torch.randint(2**62, ())) + self._trainer.global_rank)
 
-    def _end_module_batch(self, outputs: Any) -> None:
+    def _end_module_batch(self, outputs: Any, parts: list[Any]) -> None:
         """Checkpoints are saved before the module's own ``on_train_batch_end``, where an EMA is updated."""
         device = self._trainer.strategy.root_device
         outputs = apply_to_collection(outputs, Tensor, lambda tensor: tensor.to(device))
-        taps = self._recorder.taps
-        parts = [tap.queue.pop(0) for tap, ahead in zip(taps, self._point.ahead, strict=True) if len(tap.queue) > ahead]
-        if len(parts) == len(taps):
+        if len(parts) == len(self._recorder.taps):
             batch = self._loops.to_device(parts)
             self._restore_streams()  # the transfer hooks may augment
             self._loops.end_module_batch(outputs, batch)

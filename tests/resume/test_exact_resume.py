@@ -428,6 +428,25 @@ def test_a_validation_that_is_made_again_draws_from_the_modules_generator_once()
     check_stops(shuffled(), [1], hook="on_validation_batch_end", model=Shares, max_epochs=2)
 
 
+def test_a_sampler_that_shuffles_to_count_its_batches():
+    class Buckets:
+        def __iter__(self):
+            order = random.sample(range(20), 20)
+            return iter([order[start : start + 4] for start in range(0, 20, 4)])
+
+        def __len__(self):
+            return len(list(iter(self)))
+
+    def fit(**options):
+        saver = gk.StepCheckpoint(2, "checkpoints")
+        return run(lambda: DataLoader(Samples(), batch_sampler=Buckets()), saver, max_epochs=1, **options)
+
+    whole = fit()
+    resumed = fit(seed=1, ckpt="checkpoints/iter_2.ckpt")
+    assert not resumed.complaints
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
 def test_refuses_bad_arguments():
     with pytest.raises(ValueError, match="fast_forward"):
         gk.ExactResume(fast_forward="quick")
