@@ -254,6 +254,8 @@ class Recorder:
         trainer = self.trainer
         loops = self.loops
         before = self._before_validation
+        if before is not None and before.stage == FRESH:  # it could not be read
+            return before
         # These come before the streams, as a loader may draw from them to give its length or its state.
         layout = layout_of(trainer, self.taps)
         finished = loops.is_last_batch() or self.stage in (EPOCH_ENDING, EPOCH_OVER)
@@ -262,7 +264,6 @@ class Recorder:
             point = replace(before, problems=list(before.problems))
         else:
             point = self._read_model_and_streams()
-        point.stage = self.stage
         point.epoch = self._epoch
         point.counters = loops.counters()
         point.validating = trainer.validating
@@ -295,7 +296,8 @@ class Recorder:
         module = self.trainer.lightning_module
         device = self.trainer.strategy.root_device
         validation = self.loops.validation_loaders
-        point = Point(modes=_changed(_modes(module), self._first_modes), precision=str(self.trainer.precision))
+        point = Point(self.stage, precision=str(self.trainer.precision))
+        point.modes = _changed(_modes(module), self._first_modes)
         point.validation_workers = validation and [compat.has_live_workers(each) for each in validation]
         point.streams = [each.streams.read() for each in self.taps]
         point.other_streams = self.other_streams().read()

@@ -1,6 +1,7 @@
 """What a resume puts back must not break a run that Lightning alone would resume, nor leak into its checkpoint."""
 
 import io
+import random
 import time
 from collections import defaultdict
 from functools import partial
@@ -224,3 +225,17 @@ def test_the_checkpoint_opens_and_holds_no_secret():
     assert torch.load("stop.ckpt", weights_only=True)["callbacks"]["ExactResume"]["ranks"][0]["stage"] == "trained"
     stored = Path("stop.ckpt").read_bytes()
     assert not [secret for secret in ("swordfish", "abcdef", TOKEN) if secret.encode() in stored]
+
+
+def test_a_save_inside_a_validation_whose_start_could_not_be_read_is_left_to_lightning():
+    class Stateless(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    class Holds(Validated):
+        def __init__(self):
+            super().__init__()
+            self.generator = Stateless()
+
+    resumed = stop_and_resume(Holds, stop=(1, "on_validation_batch_end"))
+    assert "could not be read" in resumed.complaints[0]
