@@ -175,7 +175,11 @@ class LoaderTap:
 
     @property
     def length(self) -> int | None:
-        return pl.utilities.data.sized_len(self.loader)
+        """For the kit's own questions. A bucketing sampler may shuffle to count, and the run must not notice."""
+        before = self.streams.read()
+        length = pl.utilities.data.sized_len(self.loader)
+        self.streams.write(before)
+        return length
 
     def __iter__(self) -> "LoaderTap":
         if self.is_paused:

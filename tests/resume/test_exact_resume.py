@@ -428,15 +428,26 @@ def test_a_validation_that_is_made_again_draws_from_the_modules_generator_once()
     check_stops(shuffled(), [1], hook="on_validation_batch_end", model=Shares, max_epochs=2)
 
 
+class Buckets:
+    """It shuffles even to count its batches."""
+
+    def __iter__(self):
+        order = random.sample(range(20), 20)
+        return iter([order[start : start + 4] for start in range(0, 20, 4)])
+
+    def __len__(self):
+        return len(list(iter(self)))
+
+
+@pytest.mark.parametrize(
+    ("hook", "count"),
+    [("on_train_batch_start", 3), ("on_train_batch_end", 5), ("on_validation_batch_end", 1), ("on_train_epoch_end", 1)],
+)
+def test_asking_a_loader_for_its_length_changes_neither_the_run_nor_its_resume(hook, count):
+    check_stops(lambda: DataLoader(Samples(), batch_sampler=Buckets()), [], [count], hook=hook, model=Validated)
+
+
 def test_a_sampler_that_shuffles_to_count_its_batches():
-    class Buckets:
-        def __iter__(self):
-            order = random.sample(range(20), 20)
-            return iter([order[start : start + 4] for start in range(0, 20, 4)])
-
-        def __len__(self):
-            return len(list(iter(self)))
-
     def fit(**options):
         saver = gk.StepCheckpoint(2, "checkpoints")
         return run(lambda: DataLoader(Samples(), batch_sampler=Buckets()), saver, max_epochs=1, **options)
