@@ -62,7 +62,7 @@ class Rounds:
             self._signals.has_come,
             *(step is self._next_step for step in NextStep),
             *(saver.is_due_by_the_clock for saver in self._savers),
-            *(-saver.saves_over for saver in self._savers),
+            *(-saver.saves_ended for saver in self._savers),
         ]
 
     def latest(self) -> Round:

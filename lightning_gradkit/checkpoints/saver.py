@@ -84,8 +84,8 @@ class Saver:
         return minutes is not None and time.monotonic() - self._last_time >= minutes * _SECONDS_A_MINUTE
 
     @property
-    def saves_over(self) -> int:
-        """On this rank."""
+    def saves_ended(self) -> int:
+        """How many this rank has finished writing, or failed to."""
         thread = self._in_flight and self._in_flight.thread
         return self.saves_begun - bool(thread and not thread.done())
 

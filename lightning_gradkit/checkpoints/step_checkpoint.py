@@ -144,7 +144,7 @@ class StepCheckpoint(Picklable, pl.callbacks.ModelCheckpoint):
         run.history = LossHistory.from_state(state_dict["loss_history"])
         run.files = OwnFiles.from_state(state_dict) if self._is_own_folder(state_dict["dirpath"]) else OwnFiles()
         latest = state_dict["best_model_path"]
-        if latest and self._is_own_folder(os.path.dirname(latest)):  # with the password that it lacks
+        if latest and self._is_own_folder(os.path.dirname(latest)):  # a stored URL has lost its password
             latest = paths.join(str(self.dirpath), os.path.basename(latest))
         self._name_latest(latest)
 

@@ -176,13 +176,13 @@ class AppliedGradients:
     def _checks_hooks(self, step: StepRecord) -> bool:
         return (self._is_due or self.hooks_edit(step.optimizer_index)) and step.measured and not step.vetoed
 
-    def must_run_again(self, step: StepRecord, pass_talks: bool) -> bool:
+    def must_run_again(self, step: StepRecord, all_ranks_come: bool) -> bool:
         """After the hooks. One that only makes gradients smaller leaves the clip and the verdict true."""
         if not self._checks_hooks(step):
             return False
         change = _Change(False, False, False) if self._mark is None else self._mark.compare(step.layout.parameters)
         self._mark = None
-        if step.layout.spread or (step.is_shared and pass_talks):  # a hook may exist, or edit, on one rank only
+        if step.layout.spread or (step.is_shared and all_ranks_come):  # a hook may exist, or edit, on one rank only
             change = _Change(*map(any, zip(*gather_numbers(step.trainer, list(map(float, change))), strict=True)))
         if change.edited:
             self._edited_by_hooks.add(step.optimizer_index)

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from .coordinator import Coordinator
     from .gradient_callback import GradientCallback
 
-_STEPS_THAT_ACCUSE_WEIGHTS = 2  # of a bad streak; the first may be judged too late
+# The weights are checked after the first skipped steps of a streak. Two, as a late verdict misses the first.
+_SKIPS_THAT_CHECK_WEIGHTS = 2
 
 
 class GradientPass:
@@ -213,7 +214,7 @@ class GradientPass:
         """A hook may have computed the gradients again, as SAM written as a callback does."""
         if self._update.refused:
             self._drop_gradients(optimizer)
-        elif self._applied.must_run_again(step, self._plans[step.optimizer_index].talks):
+        elif self._applied.must_run_again(step, self._plans[step.optimizer_index].makes_collective):
             with torch.no_grad(), devices.without_autocast(step.layout.device):
                 self._act(self._measure(step.trainer, step.optimizer_index, not step.is_scaled), optimizer)
 
@@ -339,7 +340,7 @@ class GradientPass:
     # After the update
 
     def _end_batch_first(self, trainer: pl.Trainer, hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        """An average that is listed before us would keep a skipped batch's NaN in its buffers for good."""
+        """An EMA callback that is listed before us would copy a skipped batch's NaN buffers, and keep them."""
         self.end_batch(trainer)
         hook(*args, **kwargs)
 
@@ -362,7 +363,7 @@ class GradientPass:
         if late is None or not compat.is_next_a_batch(trainer):
             self.count_step()
         if self._has_guards and self.steps:
-            self._weights.after_step(trainer, is_suspect=is_skipped and self._streak <= _STEPS_THAT_ACCUSE_WEIGHTS)
+            self._weights.after_step(trainer, is_suspect=is_skipped and self._streak <= _SKIPS_THAT_CHECK_WEIGHTS)
 
     @property
     def weightless_batches(self) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ class Plan:
     Attributes:
         members: Those that cover the optimizer. ``measuring``, ``weighing`` and so on are parts of them.
         only_watches: Whether there is only GradKit's own guard, and nothing else that touches the gradients.
-        talks: Whether each step makes a collective, even if the gradients are the same on all ranks.
+        makes_collective: Whether each step makes a collective, even if the gradients are the same on all ranks.
         logged_order: The p of ``grad/norm``: the clippers' if they have one, and 2 wherever there is a choice.
         orders: Every p that is measured.
     """
@@ -45,7 +45,7 @@ class Plan:
 
         has_users = any(member.kit_written_by_user for member in self.measuring)
         self.needs_mean_loss = any(member.kit_needs_mean_loss for member in self.measuring)
-        self.talks = has_users or self.needs_mean_loss or bool(self.weighing)
+        self.makes_collective = has_users or self.needs_mean_loss or bool(self.weighing)
         self.reads_entries = has_users or bool(self.editors)
         self.changes_run = bool(self.clippers or self.editors or self.weighing or self.needs_mean_loss)
         is_asked_to_act = self.changes_run or has_users or any(member.joint for member in members)

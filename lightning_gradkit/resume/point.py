@@ -79,7 +79,7 @@ class Point:
     precision: str | None = None
     gradients: dict[str, Any] | None = None
     rates: list[float | None] = field(default_factory=list)  # if a hook that will run again has changed them
-    weights_must_hold: bool = False  # whether the resume goes back to before hooks that have run since
+    weights_must_hold: bool = False  # the resume goes back to before some hooks, so their edits of weights must go
     fingerprints: dict[str, Any] | None = None
     rank_states: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, dict[str, Any]] | None = None  # their states from before the run's end

@@ -57,7 +57,7 @@ class Recorder:
         wrappers = {"on_train_batch_end": self._end_module_batch, "on_validation_end": self._end_module_validation}
         self._late_hooks = {hook for hook in wrappers if callbacks.overrides(module, hook)}
         self._due_hooks: set[str] = set()  # those of them that have not run since this batch began
-        self._validation_end_steers = False  # it has been seen to draw random numbers or to set a number
+        self._validation_end_steers = False  # the module's hook has drawn random numbers, or changed a setting
         for hook in self._late_hooks:
             wrap(undo, module, hook, wrappers[hook])
 

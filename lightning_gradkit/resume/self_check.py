@@ -38,8 +38,8 @@ class SelfCheck:
         self._trainer = trainer
         self._own = own
         self._first = first
-        self._edit = own["edit"]
-        self._edit_is_undone = False
+        self._weight_edit = own["edit"]  # what a hook did to the weights after the last update, as an EMA does
+        self._weight_edit_is_undone = False
         self._problems: list[str] = []
         self._weights = _loaded_weights(trainer, checkpoint)
         self._optimizer_states = checkpoint.get("optimizer_states")
@@ -49,15 +49,15 @@ class SelfCheck:
     def put_back(self, validates_again: bool) -> None:
         """Call it after the start-up hooks, and before loader workers fork and inherit the checkpoint."""
         reshard(self._trainer.strategy.model)  # after a validation, FSDP shows gathered weights
-        self._edit_is_undone = bool(self._edit) and not validates_again and self._has_training_weights()
+        self._weight_edit_is_undone = bool(self._weight_edit) and not validates_again and self._has_training_weights()
         restored = []
-        if not self._edit_is_undone:
+        if not self._weight_edit_is_undone:
             restored += self._put_back_weights()
             if restored:
                 self._put_back_modes()
                 self._put_back_precision()
             restored += self._put_back_optimizers() + self._put_back_callbacks()
-        if self._edit and validates_again:
+        if self._weight_edit and validates_again:
             self._swap_average_out()
         if restored and self._trainer.is_global_zero:
             log.info("gradkit: %s changed after the checkpoint was loaded, and got put back.", short_list(restored))
@@ -74,7 +74,7 @@ class SelfCheck:
             problems.append(f"the validation that is made again had already changed {short_list(moved)}")
         if keys := self._differing_optimizer_keys():
             problems.append(f"the optimizer's state differs from the stopped run's in {short_list(keys)}")
-        if self._edit_is_undone:
+        if self._weight_edit_is_undone:
             return problems
         names = _differing(self._own["parameters"], checksums(weights.parameters(trainer)))
         # DDP overwrites the other ranks' buffers before each step.
@@ -86,19 +86,20 @@ class SelfCheck:
 
     def at_first_batch(self) -> list[str]:
         """By now, whoever swapped an average in has had the chance to swap it out."""
-        if not self._edit or not self._edit["is_temporary"]:
+        if not self._weight_edit or not self._weight_edit["is_temporary"]:
             return []
         reshard(self._trainer.strategy.model)
         if self._has_training_weights():
             return []
+        names = ", ".join(self._weight_edit["names"])
         return [
-            f"the checkpoint holds other values of {', '.join(self._edit['names'])} than the last update left, as "
+            f"the checkpoint holds other values of {names} than the last update left, as "
             "when an average is swapped in, and training goes on from those (save at the end of a training "
             "batch, as StepCheckpoint does)"
         ]
 
     def _has_training_weights(self) -> bool:
-        edit = self._edit
+        edit = self._weight_edit
         name = edit["name"]
         now = weights.entries_of({name: weights.parameters(self._trainer).get(name)}).get(name, b"")
         if edit["needs_same_bits"]:
@@ -112,8 +113,8 @@ class SelfCheck:
         for callback in foreign_callbacks(trainer):
             if isinstance(callback, getattr(pl.callbacks, "WeightAveraging", ())):  # from Lightning 2.6 on
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
-                self._edit_is_undone = self._has_training_weights()
-                if self._edit_is_undone:
+                self._weight_edit_is_undone = self._has_training_weights()
+                if self._weight_edit_is_undone:
                     return
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
 
