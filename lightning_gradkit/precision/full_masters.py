@@ -294,10 +294,18 @@ class MasterOptimizer:
             wrap(self._undo, self.optimizer, "step", self._step)
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._before_direct_step(self.optimizer, args, kwargs)
-        result = original(*args, **kwargs)
-        self._after_direct_step()
-        return result
+        if self.store.showing_masters:
+            return original(*args, **kwargs)
+        args, kwargs = self._with_closure_in_half(args, kwargs)
+        with self.stepping():
+            return original(*args, **kwargs)
+
+    def _with_closure_in_half(self, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self.in_half(kwargs["closure"])}
+        if args and callable(args[0]) and not isinstance(args[0], nn.Module):
+            return (self.in_half(args[0]), *args[1:]), kwargs
+        return args, kwargs
 
     def _before_direct_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         if self.store.showing_masters:
@@ -305,9 +313,8 @@ class MasterOptimizer:
             return args, kwargs
         self._show()
         self._direct_depth = 1
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self.in_half(kwargs["closure"])}
-        return tuple(self.in_half(each) if callable(each) and each is not optimizer else each for each in args), kwargs
+        given, kwargs = self._with_closure_in_half(args[1:], kwargs)
+        return (args[0], *given), kwargs
 
     def _after_direct_step(self, *_: Any) -> None:
         if self._direct_depth == 1:

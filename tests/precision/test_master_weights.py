@@ -169,6 +169,41 @@ def test_a_bare_step_of_a_wrapper_without_hooks_reaches_the_masters(script):
     assert_equal(gk.fp32_state_dict(ours), reference.model.state_dict())
 
 
+def test_a_wrapper_without_hooks_trains_on_after_its_bare_step_has_raised():
+    def survives(model, batch, index, first, second):
+        with pytest.raises(ZeroDivisionError):
+            first.optimizer.step(lambda: 1 / 0)
+        with pytest.raises(TypeError):
+            first.optimizer.step(unknown=True)
+        assert model.a.dtype == batch.dtype
+        steps_bare_optimizers(model, batch, index, first, second)
+
+    class Wrapped(Manual):
+        def configure_optimizers(self):
+            return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
+
+    ours, reference = (fit(Wrapped(survives), slopes(3), plugin) for plugin in (masters(), None))
+    assert_equal(gk.fp32_state_dict(ours), reference.model.state_dict())
+
+
+def test_a_bare_step_gets_its_other_arguments_as_they_are():
+    class TakesMore(torch.optim.SGD):
+        def step(self, closure=None, other=None):
+            given.append((closure, other))
+
+    class Passes(Manual):
+        def configure_optimizers(self):
+            return [TakesMore([self.a]), TakesMore([self.b])]
+
+    def script(model, batch, index, first, second):
+        first.optimizer.step(None, print)
+        second.optimizer.step(model)
+
+    given, model = [], Passes(script)
+    fit(model, slopes(1), masters())
+    assert given == [(None, print), (model, None)]
+
+
 def test_lbfgs_evaluates_the_half_model_at_each_new_point():
     class Bowl(Slope):
         def training_step(self, batch, batch_idx):
