@@ -115,6 +115,7 @@ def _frozen_owner(module: nn.Module, name: str, trained: Collection[Tensor]) -> 
 
 
 def _differing(earlier: Mapping[str, np.ndarray], later: Mapping[str, np.ndarray]) -> list[str]:
-    """A tensor that has changed its size is a cache that was built again, and does not count."""
+    """A tensor that has changed its size is a cache that was built again, and a mask of 0 and 1 is never rounded."""
     comparable = [name for name in later if name in earlier and earlier[name].shape == later[name].shape]
+    comparable = [name for name in comparable if not np.isin(later[name], (0, 1)).all()]
     return [name for name in comparable if not np.array_equal(earlier[name], later[name], equal_nan=True)]

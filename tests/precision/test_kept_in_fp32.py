@@ -10,6 +10,7 @@ import pytorch_optimizer
 import schedulefree
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import lightning_gradkit as gk
@@ -83,6 +84,17 @@ def test_frozen_thawed_and_normalizing_layers_bring_no_warning():
     model.layers[0].requires_grad_(False)
     model.layers[3].requires_grad_(False)
     assert advice(model, masters(), steps=16) == []
+
+
+def test_a_pruning_mask_is_no_stalled_average():
+    class Pruned(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 3 == 0:
+                prune.l1_unstructured(self.layers[0], "weight", amount=1)
+
+    model = Pruned(partial(torch.optim.SGD, lr=0.1))
+    assert advice(model, masters(), steps=16) == []
+    assert (model.layers[0].weight_mask == 0).sum() == 6
 
 
 def test_a_kept_average_follows_the_weights_and_can_be_called():
