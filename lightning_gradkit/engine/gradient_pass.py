@@ -250,11 +250,10 @@ class GradientPass:
         is_void = step.scaler is not None and trainer.lightning_module.automatic_optimization
         if not plan.members or (is_void and not self._backward.ran_in_batch):
             return step
-        if step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer):
-            if may_unscale:
-                self._update.unscale(step.scaler, optimizer)
-            else:  # the project's hooks may expect a fused optimizer's scaled gradients
-                step.is_scaled = True
+        if may_unscale:
+            self._update.unscale(step.scaler, optimizer)
+        else:  # the project's hooks may expect a fused optimizer's scaled gradients
+            step.is_scaled = step.scaler is not None and not compat.is_unscaled(step.scaler, optimizer)
         if self._joint and len(step.optimizers) > 1:
             self._joint.lead(step, optimizer)
         # Members that only watch must leave a run as it is, to the bit, even where Lightning is wrong.
@@ -289,8 +288,7 @@ class GradientPass:
                 self._edit_and_clip(step, plan)
         step.settled = True
         self._backward.used = True
-        if step.vetoed or step.scaler is not None:
-            self._carry_out(step, optimizer)
+        self._carry_out(step, optimizer)
         if update.step is None and self._uncounted is not None:
             self.count_step()
         if update.step is None or step.vetoed:  # a second gradient, as SAM takes, is no second step
@@ -355,7 +353,7 @@ class GradientPass:
             self._uncounted = None  # its norm has left out parameters that the step updates
         late = self.steps[-1] if self.steps and self.steps[-1].is_late and self.steps[-1].measured else None
         bad = [step for step in self.steps if step.measured and step.guarded and (step.vetoed or not step.finite)]
-        is_skipped = bool(bad) and any(step.is_refused for step in bad)
+        is_skipped = any(step.is_refused for step in bad)
         if self._buffers is not None and late is not None:
             self._buffers.restore_on_device(late)
         elif self._buffers is not None and bad:

@@ -26,11 +26,10 @@ def note_rates(
 
     ``lowering`` are the callbacks that may have lowered the rates for this step.
     """
-    has_several = len(optimizers) > 1
-    index = optimizer_index(optimizers, optimizer) if has_several else 0
+    index = optimizer_index(optimizers, optimizer)
     if index is None:
         return
-    infix = f"opt{index}/" if has_several else ""
+    infix = f"opt{index}/" if len(optimizers) > 1 else ""
     for number, group in enumerate(optimizer.param_groups):
         rate = group.get("lr")
         for callback in lowering:

@@ -154,7 +154,7 @@ class LossMonitor(KitCallback):
         if self._is_main:
             self._spikes.start(trainer)
         if not pl_module.automatic_optimization:  # Lightning does not see the steps of a raw optimizer
-            hook = Hook(partial(self._after_raw_step, trainer))
+            hook = Hook(partial(self._note_step, trainer))
             for optimizer in trainer.optimizers:
                 with suppress(AttributeError):  # a wrapper that is no real Optimizer has no hooks
                     self.kit_undo.enter_context(optimizer.register_step_post_hook(hook))
@@ -174,12 +174,11 @@ class LossMonitor(KitCallback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._backward_losses.unstepped:
-            self._backward_losses.note_step(trainer, optimizer)
+        self._note_step(trainer, optimizer)
         if self._is_main:
             note_rates(self._rates, trainer.optimizers, optimizer, self._lowering)
 
-    def _after_raw_step(self, trainer: pl.Trainer, optimizer: Optimizer, *_: Any) -> None:
+    def _note_step(self, trainer: pl.Trainer, optimizer: Optimizer, *_: Any) -> None:
         if self._backward_losses.unstepped:
             self._backward_losses.note_step(trainer, optimizer)
 

@@ -120,8 +120,7 @@ class StepClock(KitCallback):
 
     def _begin_batch(self) -> None:
         self._has_begun = True
-        if self._in_loader_since is not None:
-            self.leave_loader()
+        self.leave_loader()
         if self._since is None:
             self._since = time.perf_counter()
 
