@@ -256,7 +256,7 @@ class Recorder:
         before = self._before_validation
         if before is not None and before.stage == FRESH:  # it could not be read
             return before
-        # These come before the streams, as a loader may draw from them to give its length or its state.
+        # These come before the streams, as a loader may draw from them to give its state.
         layout = layout_of(trainer, self.taps)
         finished = loops.is_last_batch() or self.stage in (EPOCH_ENDING, EPOCH_OVER)
         loaders = [each.state(finished) for each in self.taps]
