@@ -159,12 +159,13 @@ class Wrapper(torch.optim.Optimizer):
         return self.inner.step(closure)
 
 
+class Wrapped(Manual):
+    def configure_optimizers(self):
+        return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
+
+
 @pytest.mark.parametrize("script", [steps_bare_optimizers, steps_with_closures])
 def test_a_bare_step_of_a_wrapper_without_hooks_reaches_the_masters(script):
-    class Wrapped(Manual):
-        def configure_optimizers(self):
-            return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
-
     ours, reference = (fit(Wrapped(script), slopes(3), plugin) for plugin in (masters(), None))
     assert_equal(gk.fp32_state_dict(ours), reference.model.state_dict())
 
@@ -177,10 +178,6 @@ def test_a_wrapper_without_hooks_trains_on_after_its_bare_step_has_raised():
             first.optimizer.step(unknown=True)
         assert model.a.dtype == batch.dtype
         steps_bare_optimizers(model, batch, index, first, second)
-
-    class Wrapped(Manual):
-        def configure_optimizers(self):
-            return [Wrapper(optimizer) for optimizer in super().configure_optimizers()]
 
     ours, reference = (fit(Wrapped(survives), slopes(3), plugin) for plugin in (masters(), None))
     assert_equal(gk.fp32_state_dict(ours), reference.model.state_dict())
